@@ -1,0 +1,55 @@
+//! What a node takes from the machine it runs on. A simulation supplies its own.
+
+use crate::os;
+use crate::time::Moment;
+use futures_util::future::BoxFuture;
+use std::sync::Mutex;
+use tokio::runtime::Handle;
+use uuid::Uuid;
+
+pub trait Host: Send + Sync + 'static {
+    fn now(&self) -> Moment;
+    fn random(&self) -> u64;
+    fn spawn(&self, task: BoxFuture<'static, ()>);
+}
+
+impl dyn Host {
+    pub async fn sleep_until(&self, moment: Moment) {
+        // Tokio's clock is not this one: it may run at another rate, and it stops in suspend.
+        while self.now() < moment {
+            tokio::time::sleep(moment.since(self.now())).await;
+        }
+    }
+
+    pub fn new_id(&self) -> Uuid {
+        let bits = u128::from(self.random()) << 64 | u128::from(self.random());
+        uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid()
+    }
+}
+
+pub struct Machine {
+    runtime: Handle,
+    random: Mutex<fastrand::Rng>,
+}
+
+impl Machine {
+    pub fn new(runtime: Handle) -> Machine {
+        // Seeded by the kernel: pods that start together must not draw the same owner ids.
+        let (high, low) = Uuid::new_v4().as_u64_pair();
+        Machine { runtime, random: Mutex::new(fastrand::Rng::with_seed(high ^ low)) }
+    }
+}
+
+impl Host for Machine {
+    fn now(&self) -> Moment {
+        os::uptime()
+    }
+
+    fn random(&self) -> u64 {
+        self.random.lock().unwrap().u64(..)
+    }
+
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        self.runtime.spawn(task);
+    }
+}

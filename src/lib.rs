@@ -1,0 +1,1 @@
+pub mod time;pub mod os;pub mod host;pub mod schedule;
