@@ -3,7 +3,7 @@
 use crate::os;
 use crate::time::Moment;
 use futures_util::future::BoxFuture;
-use std::sync::Mutex;
+use std::sync::{Arc, LazyLock, Mutex};
 use tokio::runtime::Handle;
 use uuid::Uuid;
 
@@ -32,7 +32,26 @@ pub struct Machine {
     random: Mutex<fastrand::Rng>,
 }
 
+/// The thread on which leases are kept. No user code runs there, so none can delay a renewal.
+static KEEPER: LazyLock<Handle> = LazyLock::new(|| runtime_on_thread("solocron"));
+
+/// Starts a runtime that lasts as long as the process.
+pub fn runtime_on_thread(name: &str) -> Handle {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .expect("a runtime starts");
+    let handle = runtime.handle().clone();
+    let serve = move || runtime.block_on(std::future::pending::<()>());
+    std::thread::Builder::new().name(name.into()).spawn(serve).expect("a thread starts");
+    handle
+}
+
 impl Machine {
+    pub fn keeper() -> Arc<dyn Host> {
+        Arc::new(Machine::new(KEEPER.clone()))
+    }
+
     pub fn new(runtime: Handle) -> Machine {
         // Seeded by the kernel: pods that start together must not draw the same owner ids.
         let (high, low) = Uuid::new_v4().as_u64_pair();

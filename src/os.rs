@@ -17,6 +17,11 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// Tells this process from others in logs and history.
+pub fn process_name() -> String {
+    format!("{}:{}", hostname(), std::process::id())
+}
+
 /// A live process, as far as attributing it to an attempt needs.
 pub struct Process {
     pub pid: i32,
@@ -55,6 +60,11 @@ mod platform {
         let _ = setrlimit(Resource::Locks, Rlimit { current: Some(mark), maximum });
     }
 
+    pub fn groups_of(user: &nix::unistd::User) -> std::io::Result<Vec<libc::gid_t>> {
+        let groups = nix::unistd::getgrouplist(&std::ffi::CString::new(&*user.name)?, user.gid)?;
+        Ok(groups.into_iter().map(Into::into).collect())
+    }
+
     pub fn processes() -> Vec<Process> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         entries.filter_map(|entry| process(entry.file_name().to_str()?.parse().ok()?)).collect()
@@ -69,7 +79,12 @@ mod platform {
         let limits = fs::read_to_string(format!("/proc/{pid}/limits")).unwrap_or_default();
         let locks = limits.lines().find_map(|line| line.strip_prefix("Max file locks"));
         let mark = locks.and_then(|values| values.split_whitespace().next()?.parse().ok());
-        Some(Process { pid, parent: fields.get(1)?.parse().ok()?, group: fields.get(2)?.parse().ok()?, mark })
+        Some(Process {
+            pid,
+            parent: fields.get(1)?.parse().ok()?,
+            group: fields.get(2)?.parse().ok()?,
+            mark,
+        })
     }
 
     /// The fields of `/proc/PID/stat` from the state on. The name before them may hold anything.
@@ -100,6 +115,10 @@ mod platform {
     pub fn become_reaper(_name: &std::ffi::CStr) {}
 
     pub fn set_mark(_mark: u64) {}
+
+    pub fn groups_of(user: &nix::unistd::User) -> std::io::Result<Vec<libc::gid_t>> {
+        Ok(vec![user.gid.into()])
+    }
 
     pub fn processes() -> Vec<Process> {
         Vec::new()

@@ -1,5 +1,7 @@
 //! The two clocks, kept apart by type, and durations as people write them.
 
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
 use jiff::{SpanRelativeTo, Timestamp};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -95,7 +97,9 @@ pub const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     if text.parse::<f64>().is_ok_and(f64::is_finite) {
-        return Err(format!("`{text}` needs a unit: write \"{text}s\", \"{text}m\" or \"{text}h\""));
+        return Err(format!(
+            "`{text}` needs a unit: write \"{text}s\", \"{text}m\" or \"{text}h\""
+        ));
     }
     let span: jiff::Span = text.to_lowercase().parse().map_err(|_| {
         format!("`{text}` is not a duration: write it like \"90s\", \"1h30m\" or \"7d\"")
@@ -123,6 +127,31 @@ pub fn format_duration(duration: Duration) -> String {
         }
     }
     if text.is_empty() { "0s".into() } else { text }
+}
+
+/// Reads an instant, a time of day in `zone`, or a whole date in `zone`. Returns its first and last
+/// moment.
+pub fn parse_time(text: &str, zone: &TimeZone) -> Result<(Time, Time), String> {
+    let text = text.trim();
+    if let Ok(instant) = text.parse::<Timestamp>() {
+        return Ok((instant.into(), instant.into()));
+    }
+    let invalid = || {
+        format!(
+            "`{text}` is not a time: write 2027-03-14T07:00:00Z, \"2027-03-14 08:00\" or 2027-03-14"
+        )
+    };
+    let civil: DateTime = text.parse().map_err(|_| invalid())?;
+    let instant = |civil| zone.to_timestamp(civil).map(Time::from).map_err(|_| invalid());
+    match text.contains(['T', 't', ' ']) {
+        true if zone.to_ambiguous_timestamp(civil).is_ambiguous() => Err(format!(
+            "daylight saving skips or repeats {text} in this zone; write it with its offset, or in UTC with a Z"
+        )),
+        true => Ok((instant(civil)?, instant(civil)?)),
+        false => {
+            Ok((instant(civil)?, instant(civil.tomorrow().map_err(|_| invalid())?)?.just_before()))
+        }
+    }
 }
 
 #[cfg(test)]

@@ -59,7 +59,7 @@ impl Schedule {
                         count_in_day(today.iter().map(|&i| &rules[i]), seconds)
                     })
                 }
-                Kind::Reboot => 0,
+                Kind::Reboot | Kind::Passive => 0,
             };
         }
         total

@@ -82,10 +82,8 @@ fn parse_fields(text: &str) -> Result<Rule, String> {
         }
     }
     let starred = |index: usize| fields[index].starts_with('*');
-    let parser = CronParser::builder()
-        .sloppy_ranges(true)
-        .dom_and_dow(starred(3) || starred(5))
-        .build();
+    let parser =
+        CronParser::builder().sloppy_ranges(true).dom_and_dow(starred(3) || starred(5)).build();
     let has_bare_step = |field: &str| field.split(',').any(|item| item.starts_with('/'));
     let read = |fields: &[&str]| match fields.iter().any(|field| has_bare_step(field)) {
         true => None,
@@ -112,7 +110,8 @@ fn explain_bad_field(index: usize, field: &str) -> String {
          first value and set `jitter` on the job"
             .into()
     } else if let Some((from, to)) = field.split(',').find_map(reversed_range) {
-        let (least, most) = [(0, 59), (0, 59), (0, 23), (1, 31), (1, 12), (0, 6), (1970, 5000)][index];
+        let (least, most) =
+            [(0, 59), (0, 59), (0, 23), (1, 31), (1, 12), (0, 6), (1970, 5000)][index];
         format!("a range cannot run backwards; write `{from}-{most},{least}-{to}`")
     } else {
         format!("it takes {allowed}, in lists (a,b), rising ranges (a-b) and steps (*/n)")

@@ -13,6 +13,7 @@ use jiff::tz::TimeZone;
 use std::sync::Mutex;
 use std::time::Duration;
 
+const PASSIVE: &str = "after ";
 const MOST_EXPRESSIONS: usize = 100;
 const MOST_SKIP_DATES: usize = 1_000;
 /// 4999-01-01, inside what both the cron search and the calendar can represent.
@@ -23,6 +24,8 @@ enum Kind {
     /// A period in seconds, counted from the Unix epoch.
     Every(i64),
     Reboot,
+    /// No ticks of its own: other jobs give it work.
+    Passive,
 }
 
 pub struct Schedule {
@@ -81,8 +84,23 @@ impl Schedule {
         skip_dates.sort();
         skip_dates.dedup();
         let text = write_text(expressions, &zone, &skip_dates);
-        let fingerprint = xxhash_rust::xxh3::xxh3_64(text.as_bytes());
-        Ok(Schedule { kind, zone, skip_dates, text, fingerprint, answers: Mutex::default() })
+        Ok(Schedule::assemble(kind, zone, skip_dates, text))
+    }
+
+    /// The schedule of a job that runs `after` others.
+    pub fn following(jobs: &[String], zone: TimeZone) -> Schedule {
+        let jobs = jobs.join(", ").replace(['|', ';'], " ");
+        let text = write_text(&[format!("{PASSIVE}{jobs}")], &zone, &[]);
+        Schedule::assemble(Kind::Passive, zone, Vec::new(), text)
+    }
+
+    fn assemble(kind: Kind, zone: TimeZone, skip_dates: Vec<Date>, text: String) -> Schedule {
+        let fingerprint = Schedule::fingerprint_of(&text);
+        Schedule { kind, zone, skip_dates, text, fingerprint, answers: Mutex::default() }
+    }
+
+    pub fn fingerprint_of(text: &str) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(text.as_bytes())
     }
 
     /// Reads what [`Schedule::text`] wrote.
@@ -90,6 +108,9 @@ impl Schedule {
         let mut parts = text.split('|');
         let expressions: Vec<&str> = parts.next().unwrap_or_default().split(';').collect();
         let zone = find_zone(parts.next().unwrap_or_default())?;
+        if text.starts_with(PASSIVE) {
+            return Ok(Schedule::assemble(Kind::Passive, zone, Vec::new(), text.into()));
+        }
         let dates: Result<Vec<Date>, _> = parts.map(str::parse).collect();
         Schedule::new(&expressions, zone, dates.map_err(|error| error.to_string())?)
     }
@@ -135,6 +156,7 @@ impl Schedule {
                 format!("Every {period}, counted from the Unix epoch.")
             }
             Kind::Reboot => "Once for each boot of a host or container.".into(),
+            Kind::Passive => format!("For each tick, {}.", self.expression()),
         }
     }
 
@@ -147,6 +169,10 @@ impl Schedule {
         let next = self.search(after.second() + 1)?;
         *self.answers.lock().unwrap() = [(after, next), answers[0]];
         Some(next)
+    }
+
+    pub fn has_tick(&self, time: Time) -> bool {
+        self.next_after(time.just_before()) == Some(time)
     }
 
     pub fn ticks_after(&self, after: Time) -> impl Iterator<Item = Time> {
@@ -181,11 +207,12 @@ impl Schedule {
     fn search(&self, mut from: i64) -> Option<Time> {
         while from < LAST_SECOND {
             let tick = match &self.kind {
-                Kind::Calendar(rules) => {
-                    rules.iter().filter_map(|rule| zone::first_tick(rule, &self.zone, from)).min()?
-                }
+                Kind::Calendar(rules) => rules
+                    .iter()
+                    .filter_map(|rule| zone::first_tick(rule, &self.zone, from))
+                    .min()?,
                 Kind::Every(period) => ((from - 1).div_euclid(*period) + 1) * period,
-                Kind::Reboot => return None,
+                Kind::Reboot | Kind::Passive => return None,
             };
             let time = Time::from_second(tick);
             if self.skip_dates.is_empty()
@@ -193,7 +220,8 @@ impl Schedule {
             {
                 return Some(time);
             }
-            let to_midnight = 86_400 - (tick + zone::offset_at(&self.zone, tick)).rem_euclid(86_400);
+            let to_midnight =
+                86_400 - (tick + zone::offset_at(&self.zone, tick)).rem_euclid(86_400);
             let transition = zone::next_transition(&self.zone, tick).unwrap_or(i64::MAX);
             from = transition.min(tick + to_midnight);
         }

@@ -31,7 +31,8 @@ fn agrees_with_debian_cron_on_every_vector() {
     let vectors: Vec<Vector> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(vectors.len(), 400);
     for vector in vectors {
-        if let (Some(zone), Some(after), Some(next)) = (vector.timezone, vector.after, vector.next) {
+        if let (Some(zone), Some(after), Some(next)) = (vector.timezone, vector.after, vector.next)
+        {
             let found = upcoming(&schedule(&vector.schedule, &zone), &after, next.len());
             assert_eq!(found, next, "{} in {zone}", vector.schedule);
         } else if vector.kind != "lenient" {
@@ -120,8 +121,13 @@ fn random_field(random: &mut fastrand::Rng, least: i8, most: i8) -> (String, Vec
 #[test]
 fn search_count_and_bisection_equal_a_scan_of_every_minute() {
     const MINUTE: Duration = Duration::from_secs(60);
-    let zones =
-        ["America/New_York", "Australia/Lord_Howe", "America/Santiago", "Africa/Cairo", "Europe/Lisbon"];
+    let zones = [
+        "America/New_York",
+        "Australia/Lord_Howe",
+        "America/Santiago",
+        "Africa/Cairo",
+        "Europe/Lisbon",
+    ];
     let mut random = fastrand::Rng::with_seed(1);
     let mut ticks_checked = 0;
     for _ in 0..400 {
@@ -137,7 +143,8 @@ fn search_count_and_bisection_equal_a_scan_of_every_minute() {
         };
         let expression = format!("{} {} {} * {}", minute.0, hour.0, day.0, weekday.0);
         let zone = find_zone(random.choice(zones).unwrap()).unwrap();
-        let year = time(&format!("{}-{:02}-01T00:00:00Z", random.u16(2027..2035), random.u8(1..=12)));
+        let year =
+            time(&format!("{}-{:02}-01T00:00:00Z", random.u16(2027..2035), random.u8(1..=12)));
         let transition = Time::from_second(zone::next_transition(&zone, year.second()).unwrap());
         let (after, through) = (transition - MINUTE * 2_000, transition + MINUTE * 2_000);
         let holiday = zone.to_datetime((after + MINUTE * random.u32(..12_000)).timestamp()).date();

@@ -1,0 +1,122 @@
+//! Gathers the updates of many tasks into few requests. It never waits for company: a batch is
+//! whatever has queued up by the time that a request can be sent.
+
+use super::{Receipt, Session, Terms};
+use crate::model::Key;
+use crate::store::{BATCH, Change, Lane, Row, StoreError, Write};
+use crate::time::{Moment, Time};
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+use tokio::sync::oneshot;
+
+type Outcome = Result<(Receipt, Vec<(usize, Option<Row>)>), StoreError>;
+
+#[derive(Default)]
+pub struct Queue {
+    waiting: VecDeque<Submission>,
+    senders: usize,
+    /// A sender has been spawned and has not yet taken its first batch.
+    starting: bool,
+}
+
+struct Submission {
+    terms: Terms,
+    changes: Vec<Change>,
+    outcome: oneshot::Sender<Outcome>,
+}
+
+/// A request that hangs must not hold up the renewal of a shorter lease.
+fn most_senders(lane: Lane) -> usize {
+    if lane == Lane::Renew { 64 } else { 3 }
+}
+
+impl Session {
+    pub(super) async fn submit(
+        self: &Arc<Self>,
+        lane: Lane,
+        terms: Terms,
+        changes: Vec<Change>,
+    ) -> Outcome {
+        let (outcome, answered) = oneshot::channel();
+        {
+            let mut queue = self.queues[lane as usize].lock().unwrap();
+            queue.waiting.push_back(Submission { terms, changes, outcome });
+            self.add_sender(lane, &mut queue);
+        }
+        answered
+            .await
+            .unwrap_or_else(|_| Err(StoreError::Unknown("the runtime has shut down".into())))
+    }
+
+    fn add_sender(self: &Arc<Self>, lane: Lane, queue: &mut Queue) {
+        if !queue.starting && queue.senders < most_senders(lane) {
+            (queue.starting, queue.senders) = (true, queue.senders + 1);
+            self.host.spawn(Box::pin(self.clone().send_batches(lane)));
+        }
+    }
+
+    async fn send_batches(self: Arc<Self>, lane: Lane) {
+        self.queues[lane as usize].lock().unwrap().starting = false;
+        while let Some((terms, mut batch)) = self.take_batch(lane) {
+            let sizes: Vec<usize> =
+                batch.iter().map(|submission| submission.changes.len()).collect();
+            let changes =
+                batch.iter_mut().flat_map(|submission| submission.changes.drain(..)).collect();
+            let result = self.exchange(lane, terms, changes, None).await;
+            let mut result =
+                result.map(|(receipt, reply)| (receipt, reply.conflicts.into_iter().peekable()));
+            let mut first = 0;
+            for (submission, size) in batch.into_iter().zip(sizes) {
+                let outcome =
+                    result.as_mut().map_err(|error| error.clone()).map(|(receipt, conflicts)| {
+                        let own = std::iter::from_fn(|| {
+                            conflicts.next_if(|(index, _)| *index < first + size)
+                        });
+                        (*receipt, own.map(|(index, row)| (index - first, row)).collect())
+                    });
+                let _ = submission.outcome.send(outcome);
+                first += size;
+            }
+        }
+    }
+
+    /// `None` retires the sender.
+    fn take_batch(self: &Arc<Self>, lane: Lane) -> Option<(Terms, Vec<Submission>)> {
+        let sense = self.sense();
+        let mut queue = self.queues[lane as usize].lock().unwrap();
+        let mut terms =
+            Terms { epoch: sense.epoch.id, not_before: Time::default(), deadline: Moment::NEVER };
+        let (mut batch, mut later, mut size) = (Vec::new(), Vec::new(), 0);
+        let mut written: HashSet<Key> = HashSet::new();
+        while size < BATCH
+            && let Some(submission) = queue.waiting.pop_front()
+        {
+            let Submission { changes, .. } = &submission;
+            let writes = changes.iter().any(|change| change.write != Write::Nothing);
+            if submission.terms.deadline < sense.moment {
+                let _ = submission
+                    .outcome
+                    .send(Err(StoreError::Unavailable("the store did not answer in time".into())));
+            } else if submission.terms.epoch != terms.epoch {
+                let _ = submission.outcome.send(Err(StoreError::Void));
+            } else if writes && changes.iter().any(|change| written.contains(&change.key)) {
+                later.push(submission);
+            } else if !submission.outcome.is_closed() {
+                written.extend(changes.iter().filter(|_| writes).map(|change| change.key.clone()));
+                terms.not_before = terms.not_before.max(submission.terms.not_before);
+                terms.deadline = terms.deadline.min(submission.terms.deadline);
+                size += changes.len();
+                batch.push(submission);
+            }
+        }
+        if !queue.waiting.is_empty() {
+            self.add_sender(lane, &mut queue);
+        }
+        later.into_iter().rev().for_each(|submission| queue.waiting.push_front(submission));
+        if batch.is_empty() {
+            queue.senders -= 1;
+            return None;
+        }
+        Some((terms, batch))
+    }
+}

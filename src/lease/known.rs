@@ -1,0 +1,164 @@
+//! This process's copy of one record. If the store forgets, the copy is what puts it right.
+
+use super::Receipt;
+use crate::model::{self, Key, Record, Stamp, key};
+use crate::plan::Draft;
+use crate::store::{Change, Row, StoreError, Write};
+use bytes::{Buf, BufMut, Bytes};
+
+/// A body starts with the last token and a count of edits.
+const HEADER: usize = 16;
+/// In place of a token: it is the version of this very write.
+const JUST_GRANTED: Stamp = -1;
+
+#[derive(Clone, Debug)]
+pub struct Known {
+    pub key: Key,
+    /// The version that the store is thought to have.
+    version: Stamp,
+    token: Stamp,
+    edits: u64,
+    /// The encoded record, or nothing if there is none.
+    record: Bytes,
+    /// The epoch in which the store last confirmed `version`.
+    epoch: Stamp,
+    /// The store has an older state than this one, and the next change writes this one back.
+    restoring: bool,
+}
+
+impl Known {
+    /// A guess that the record does not exist. A wrong guess costs one round trip.
+    pub fn absent(key: Key) -> Known {
+        Known {
+            key,
+            version: 0,
+            token: 0,
+            edits: 0,
+            record: Bytes::new(),
+            epoch: 0,
+            restoring: false,
+        }
+    }
+
+    pub fn from_row(key: Key, row: Row) -> Known {
+        let mut known = Known::absent(key);
+        known.adopt(Some(row));
+        known
+    }
+
+    pub fn version(&self) -> Stamp {
+        self.version
+    }
+
+    pub fn exists(&self) -> bool {
+        !self.record.is_empty()
+    }
+
+    /// Whether the store, in this epoch, has had all that this copy knows.
+    pub fn is_reconciled(&self, epoch: Stamp) -> bool {
+        self.epoch == epoch && !self.restoring
+    }
+
+    pub fn record(&self) -> Result<Record, StoreError> {
+        if !self.exists() {
+            return Ok(Record::default());
+        }
+        let record = model::decode(&self.record)
+            .ok_or_else(|| StoreError::Unreadable(self.key.to_string()))?;
+        Ok(Record { token: self.token, ..record })
+    }
+
+    pub fn draft(&self) -> Result<Draft, StoreError> {
+        self.record().map(Draft::of)
+    }
+
+    /// Asks only whether the record has changed, unless there is something to write back.
+    pub fn check(&self) -> Change {
+        let mut change =
+            Change { key: self.key.clone(), expect: self.version, ..Change::default() };
+        if self.restoring {
+            let mut body = header(self.token, self.edits);
+            body.extend_from_slice(&self.record);
+            change.write = Write::Put(body.into());
+        }
+        change
+    }
+
+    /// The conditional write of an edited draft.
+    pub fn change(&self, draft: &Draft) -> Change {
+        let &Draft { ref record, ref entries, ref outputs, announce, grants, news: _ } = draft;
+        let mut change = self.check();
+        // A free lock needs no record, and an empty record is none.
+        let is_free_lock =
+            self.key.starts_with(key::LOCK) && record.lease.is_none() && record.waiters.is_empty();
+        if is_free_lock || (record.schedule.is_empty() && *record == Record::default()) {
+            change.write = if self.version == 0 { Write::Nothing } else { Write::Delete };
+        } else {
+            let header = header(if grants { JUST_GRANTED } else { self.token }, self.edits + 1);
+            let body = postcard::to_extend(record, header).expect("a record has no unsized parts");
+            if body[HEADER..] != self.record {
+                (change.write, change.announce, change.confirm) =
+                    (Write::Put(body.into()), announce, grants);
+            }
+        }
+        let encode = |entry: &Option<_>| entry.as_ref().map(model::encode).unwrap_or_default();
+        change.notes.extend(
+            entries.iter().map(|(number, entry)| (key::entry(&self.key, *number), encode(entry))),
+        );
+        change.notes.extend(
+            outputs
+                .iter()
+                .map(|(attempt, output)| (key::output(&self.key, *attempt), output.clone())),
+        );
+        change
+    }
+
+    /// The store made this write, or found the version as expected.
+    pub fn applied(&mut self, write: Write, receipt: &Receipt) {
+        match write {
+            Write::Nothing => {}
+            Write::Put(body) => self.adopt(Some(Row { version: receipt.stamp, body })),
+            Write::Delete => self.adopt(None),
+        }
+        self.epoch = receipt.epoch;
+    }
+
+    /// The store had this instead.
+    ///
+    /// Within an epoch the store is right. Across epochs, the state with the later grant knows of
+    /// every claim that the other does; with the same grant, the one with more edits.
+    pub fn learn(&mut self, row: Option<Row>, epoch: Stamp) {
+        let may_be_ahead = self.exists() && !self.is_reconciled(epoch) && self.epoch != 0;
+        let mine = may_be_ahead.then(|| self.clone());
+        self.adopt(row);
+        self.epoch = epoch;
+        let Some(mine) = mine else { return };
+        let (Ok(my_record), Ok(stored)) = (mine.record(), self.record()) else { return };
+        let (cursor, history_end) =
+            (my_record.cursor.max(stored.cursor), my_record.history.end.max(stored.history.end));
+        let mut merged = stored;
+        if (mine.token, mine.edits) > (self.token, self.edits) {
+            (self.token, self.edits, merged) = (mine.token, mine.edits, my_record);
+            self.restoring = true;
+        }
+        if (merged.cursor, merged.history.end) != (cursor, history_end) {
+            (merged.cursor, merged.history.end, merged.streak) = (cursor, history_end, None);
+            self.restoring = true;
+        }
+        self.record = model::encode(&merged).into();
+    }
+
+    fn adopt(&mut self, row: Option<Row>) {
+        let Row { version, mut body } = row.unwrap_or(Row { version: 0, body: Bytes::new() });
+        let (token, edits) = (body.try_get_i64().unwrap_or(0), body.try_get_u64().unwrap_or(0));
+        self.token = if token == JUST_GRANTED { version } else { token };
+        (self.version, self.edits, self.record, self.restoring) = (version, edits, body, false);
+    }
+}
+
+fn header(token: Stamp, edits: u64) -> Vec<u8> {
+    let mut body = Vec::with_capacity(192);
+    body.put_i64(token);
+    body.put_u64(edits);
+    body
+}

@@ -1,0 +1,252 @@
+//! Taking locks. It runs as a task on the keeper's thread, so a caller that gives up leaves no
+//! claim without a cleanup.
+
+use super::guard::{self, Hold};
+use super::{Client, LockError, Wanted};
+use crate::lease::{Known, Lease, Sense, claim_patience, sweep};
+use crate::model::{Held, Work, key};
+use crate::plan::Draft;
+use crate::plan::lock::{self, Blocked, Turn};
+use crate::store::{Lane, StoreError};
+use crate::time::{Moment, Time, format_duration};
+use metrics::{counter, histogram};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+pub const SWEEP_PERIOD: Duration = Duration::from_secs(600);
+const PAUSES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(2)..=Duration::from_millis(250);
+const MOST_CONTENDED_NAMES: usize = 1_024;
+
+type Answer = oneshot::Sender<Result<Arc<Hold>, LockError>>;
+
+enum Decision {
+    Taken {
+        expires: Time,
+    },
+    Blocked(Blocked),
+    /// The store has forgotten, and an earlier holder may be running until this moment.
+    NewEpoch(Moment),
+}
+
+struct Acquisition {
+    client: Arc<Client>,
+    wanted: Wanted,
+    records: Vec<Known>,
+    turn_id: u64,
+    asked_at: Moment,
+    /// Set by the first answer of the store, since only its clock orders waiters.
+    since: Option<Time>,
+    gives_up_at: Moment,
+    /// The owner ids of earlier tries that may have been granted.
+    unknown_owners: Vec<Uuid>,
+    was_blocked: bool,
+}
+
+pub async fn acquire(client: Arc<Client>, wanted: Wanted) -> Result<Arc<Hold>, LockError> {
+    let (answer, answered) = oneshot::channel();
+    let host = client.session.host.clone();
+    let (asked_at, turn_id) = (host.now(), host.random());
+    let records = wanted.names.iter().map(|name| Known::absent(key::lock(name))).collect();
+    let gives_up_at = asked_at + wanted.wait;
+    let acquisition = Acquisition {
+        client,
+        wanted,
+        records,
+        turn_id,
+        asked_at,
+        since: None,
+        gives_up_at,
+        unknown_owners: Vec::new(),
+        was_blocked: false,
+    };
+    host.spawn(Box::pin(acquisition.run(answer)));
+    answered.await.expect("the task answers before it ends")
+}
+
+impl Acquisition {
+    async fn run(mut self, mut answer: Answer) {
+        let session = self.client.session.clone();
+        let result = loop {
+            let (error, waiters_ahead) = match self.try_once().await {
+                Ok(Some(lease)) => break Ok(lease),
+                Ok(None) if answer.is_closed() => return,
+                Ok(None) => continue,
+                Err(failure) => failure,
+            };
+            let now = session.host.now();
+            if now >= self.gives_up_at {
+                break Err(error);
+            }
+            // The next in line looks often, and nobody looks much more often than is worth it.
+            let pause = (now.since(self.asked_at) / 50).clamp(*PAUSES.start(), *PAUSES.end() / 5)
+                * (1 + waiters_ahead as u32);
+            let pause = if matches!(error, LockError::Held { .. }) {
+                pause.min(*PAUSES.end())
+            } else {
+                *PAUSES.end()
+            };
+            let jittered = pause.mul_f64(0.5 + (session.host.random() % 500) as f64 / 1_000.0);
+            tokio::select! {
+                () = session.host.sleep_until(self.gives_up_at.min(now + jittered)) => {}
+                () = answer.closed() => return self.leave_line().await,
+            }
+        };
+        let label = match &result {
+            Ok(_) => "acquired",
+            Err(LockError::Held { .. }) => "held",
+            Err(_) => "unknown",
+        };
+        counter!("solocron_lock_acquisitions_total", "result" => label).increment(1);
+        histogram!("solocron_lock_wait_seconds").record(session.host.now().since(self.asked_at));
+        self.sweep_if_due();
+        match result {
+            Ok(lease) => {
+                let (hold, keeper) =
+                    guard::hold(session, self.wanted.names, lease, self.wanted.max_hold);
+                // If nobody is listening any more, the hold is dropped here, which releases it.
+                let _ = answer.send(Ok(hold));
+                keeper.await;
+            }
+            Err(error) => drop(answer.send(Err(error))),
+        }
+    }
+
+    /// `Ok(None)` has waited out a new epoch. An error comes with the number of waiters ahead.
+    async fn try_once(&mut self) -> Result<Option<Lease>, (LockError, usize)> {
+        let (session, length) = (self.client.session.clone(), self.wanted.lease);
+        let (owner, deadline) =
+            (session.host.new_id(), session.host.now() + claim_patience(length));
+        let mut records = std::mem::take(&mut self.records);
+        let result = session
+            .update(Lane::Claim, &mut records, deadline, |drafts, sense| {
+                self.decide(drafts, sense, owner)
+            })
+            .await;
+        let (lease, error) = match result {
+            Ok((Decision::Taken { expires }, receipt)) => {
+                let lease = Lease::granted(&session, owner, length, records, expires, &receipt);
+                if lease.trusted_until.since(session.host.now()) >= length / 2 {
+                    return Ok(Some(lease));
+                }
+                (
+                    lease,
+                    StoreError::Unavailable("the store's answer came too late to be of use".into()),
+                )
+            }
+            Ok((Decision::Blocked(blocked), _)) => {
+                self.records = records;
+                let name = self.wanted.names[blocked.lock].clone();
+                if !std::mem::replace(&mut self.was_blocked, true) {
+                    self.client.note_contention(&name);
+                }
+                return Err((
+                    LockError::Held { name, holder: blocked.holder },
+                    blocked.waiters_ahead,
+                ));
+            }
+            Ok((Decision::NewEpoch(until), _)) => {
+                self.records = records;
+                let wait = until.since(session.host.now());
+                tracing::warn!(
+                    "the store is new or has lost data; waiting {} so that no earlier holder is still running",
+                    format_duration(wait)
+                );
+                self.gives_up_at = self.gives_up_at + wait;
+                session.host.sleep_until(until).await;
+                return Ok(None);
+            }
+            Err(error @ StoreError::Unknown(_)) => {
+                (Lease::unknown(&session, owner, length, records, deadline), error)
+            }
+            Err(error) => {
+                self.records = records;
+                return Err((LockError::Unknown(error), 0));
+            }
+        };
+        self.records = lease.records.clone();
+        self.unknown_owners.push(owner);
+        session.host.spawn(Box::pin(async move { _ = guard::release(lease).await }));
+        Err((LockError::Unknown(error), 0))
+    }
+
+    fn decide(&mut self, drafts: &mut [Draft], sense: &Sense, owner: Uuid) -> Decision {
+        let length = self.wanted.lease;
+        let forgot_at = sense.epoch.kept.map(|_| Time(sense.epoch.id));
+        let wait = forgot_at.map_or(Duration::ZERO, |at| {
+            (at + length).since(sense.now).min((sense.epoch_sighted + length).since(sense.moment))
+        });
+        if !wait.is_zero() {
+            return Decision::NewEpoch(sense.moment + wait);
+        }
+        // A client may live for one try, so it cannot insist on having watched the clock itself.
+        let steady_since = sense
+            .has_jumped
+            .then_some(sense.steady_since)
+            .max(forgot_at.map(|at| at.min(sense.now)))
+            .unwrap_or_default();
+        let turn = Turn { since: *self.since.get_or_insert(sense.now), id: self.turn_id };
+        self.unknown_owners.iter().for_each(|&owner| _ = lock::release(drafts, owner));
+        if let Err(blocked) = lock::check(drafts, turn, sense.now, steady_since) {
+            if sense.moment < self.gives_up_at {
+                lock::stand_in_line(drafts, turn, sense.now);
+            } else if !self.wanted.wait.is_zero() {
+                lock::leave_line(drafts, turn, sense.now);
+            }
+            return Decision::Blocked(blocked);
+        }
+        let (node, expires) = (self.client.name.clone(), sense.now + length);
+        lock::take(
+            drafts,
+            turn,
+            &Held {
+                owner,
+                node,
+                since: sense.now,
+                expires,
+                length,
+                work: Work::default(),
+                cancelled_by: None,
+            },
+        );
+        Decision::Taken { expires }
+    }
+
+    async fn leave_line(&mut self) {
+        let (session, turn) =
+            (&self.client.session, Turn { since: Time::default(), id: self.turn_id });
+        let deadline = session.host.now() + lock::WAITER_LIFE;
+        let _ = session
+            .update(Lane::Finish, &mut self.records, deadline, |drafts, sense| {
+                lock::leave_line(drafts, turn, sense.now)
+            })
+            .await;
+    }
+
+    fn sweep_if_due(&self) {
+        let (session, mut sweep_at) =
+            (self.client.session.clone(), self.client.sweep_at.lock().unwrap());
+        if session.host.now() >= *sweep_at {
+            *sweep_at = session.host.now() + SWEEP_PERIOD;
+            self.client
+                .session
+                .host
+                .spawn(Box::pin(async move { drop(sweep::locks(&session).await) }));
+        }
+    }
+}
+
+impl Client {
+    fn note_contention(&self, name: &str) {
+        let mut contention = self.contention.lock().unwrap();
+        while contention.len() >= MOST_CONTENDED_NAMES && !contention.contains_key(name) {
+            contention.retain(|_, count| {
+                *count /= 2;
+                *count > 0
+            });
+        }
+        *contention.entry(name.into()).or_default() += 1;
+    }
+}

@@ -1,0 +1,5 @@
+//! The `solocron` command.
+
+fn main() -> std::process::ExitCode {
+    solocron::cli::main()
+}

@@ -1,0 +1,400 @@
+//! Deciding what to ask the store about due jobs, and acting on its answers.
+//!
+//! A claim has three results. *Granted* starts an attempt. *Refused* teaches the node the record.
+//! *Unknown* starts nothing and gives the tick back.
+
+use super::attempt::Attempt;
+use super::membership::Standing;
+use super::scheduler::{Event, Scheduler};
+use super::slots::SlotId;
+use super::{Shared, report};
+use crate::lease::{Known, Lease, PATIENCE, Receipt, Sense, claim_patience};
+use crate::model::{ALERT_CHANNEL, Action, Entry, JobDef, Work, key};
+use crate::plan::lock::{self, Turn};
+use crate::plan::{self, Draft, View};
+use crate::store::{BATCH, Change, Lane, Reply, StoreError, Write};
+use crate::time::{Moment, Time};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Notify;
+use uuid::Uuid;
+
+/// A node claims no more commands than this ahead of spawning them. The rest stay open to others.
+const LONGEST_BACKLOG: usize = 128;
+const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
+const FAILURE_PAUSE: Duration = Duration::from_millis(100);
+const LOCK_PAUSES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(25)..=Duration::from_millis(500);
+
+/// What one request asks about one job.
+pub struct Asked {
+    slot: SlotId,
+    job: Arc<JobDef>,
+    write: Write,
+    claimed: Option<Work>,
+    news: Vec<Entry>,
+}
+
+pub struct Batch {
+    asked: Vec<Asked>,
+    owner: Uuid,
+    decided_at: Time,
+    deadline: Moment,
+}
+
+/// The result of claiming a job together with its locks.
+pub enum WithLocks {
+    Granted(Lease, Work),
+    Unknown(Lease),
+    /// With the time to wait before asking again, if it is a lock that is in the way.
+    Refused(Known, Option<Duration>),
+}
+
+fn view<'a>(standing: &'a Standing, sense: &Sense, able: bool, boot: u64) -> View<'a> {
+    View {
+        now: sense.now,
+        steady_since: sense.steady_since,
+        doubt_until: standing.doubt_until,
+        carried_since: standing.carried_since,
+        cohort: standing.cohort,
+        live_cohorts: &standing.live_cohorts,
+        able,
+        boot,
+    }
+}
+
+/// Alerts go out even from a full node, and a slow receiver takes no job's place.
+fn takes_room(job: &JobDef) -> bool {
+    !job.name.starts_with(ALERT_CHANNEL)
+}
+
+impl Scheduler {
+    /// Works through the due jobs until one request is full, and sends it.
+    pub(super) fn send_batch(&mut self) {
+        let session = self.shared.parts.session.clone();
+        let sense = session.sense();
+        let standing = self.membership.standing(&sense).cloned();
+        let owner = session.host.new_id();
+        let mut batch = Batch {
+            asked: Vec::new(),
+            owner,
+            decided_at: sense.now,
+            deadline: sense.moment + PATIENCE,
+        };
+        let mut changes = Vec::new();
+        // Looking at a job that needs nothing is quick, but not so quick that renewals can wait for all.
+        for _ in 0..BATCH * 4 {
+            let Some(id) = self.slots.due.pop_front() else { break };
+            if let Some((change, asked)) = self.consider(id, &sense, standing.as_ref(), owner) {
+                if asked.claimed.is_some() {
+                    batch.deadline =
+                        batch.deadline.min(sense.moment + claim_patience(asked.job.policy.lease));
+                }
+                self.slots.all[id].in_flight = true;
+                changes.push(change);
+                batch.asked.push(asked);
+            }
+            if changes.len() == BATCH {
+                break;
+            }
+        }
+        if !changes.is_empty() {
+            self.requests += 1;
+            let terms = sense.terms(batch.deadline);
+            self.shared.spawn(async move {
+                Event::Answered(batch, session.exchange(Lane::Claim, terms, changes, None).await)
+            });
+        }
+    }
+
+    fn consider(
+        &mut self,
+        id: SlotId,
+        sense: &Sense,
+        standing: Option<&Arc<Standing>>,
+        owner: Uuid,
+    ) -> Option<(Change, Asked)> {
+        let slot = &mut self.slots.all[id];
+        slot.queued = false;
+        let job = slot.job.clone().filter(|_| !slot.in_flight)?;
+        let ask = |change: Change, claimed, news| {
+            let asked =
+                Asked { slot: id, job: job.clone(), write: change.write.clone(), claimed, news };
+            Some((change, asked))
+        };
+        if !slot.known.is_reconciled(sense.epoch.id) {
+            return ask(slot.known.check(), None, Vec::new());
+        }
+        if slot.holder.is_some() {
+            return None;
+        }
+        let Some(standing) = standing else {
+            self.parked.insert(id);
+            return None;
+        };
+        if !slot.fresh && !slot.leads {
+            return ask(slot.known.check(), None, Vec::new());
+        }
+        let is_command = matches!(job.action, Action::Command(_));
+        let mut draft = slot
+            .known
+            .draft()
+            .inspect_err(|error| tracing::error!(job = &*job.name, "{error}"))
+            .ok()?;
+        if !draft.record.outbox.is_empty() {
+            self.unrelayed.insert(slot.known.key.clone());
+        }
+        let view = view(standing, sense, slot.able, self.shared.parts.boot);
+        let next = plan::advance(&mut draft, &job, &view);
+        if let (true, Err(refusal)) = (slot.fresh && std::mem::take(&mut slot.contested), next) {
+            report::refusal(refusal.as_str());
+        }
+        let has_room =
+            self.running < self.workload.max_concurrent.unwrap_or(usize::MAX) || !takes_room(&job);
+        match next {
+            Ok(_)
+                if has_room
+                    && is_command
+                    && self.claimed_commands + self.shared.parts.launcher.backlog()
+                        >= LONGEST_BACKLOG =>
+            {
+                self.slots.retry(id, sense.now + BACKLOG_PAUSE);
+                return None;
+            }
+            Ok(index) if has_room && job.policy.locks.is_empty() => {
+                let work = plan::grant(
+                    &mut draft,
+                    &job,
+                    &view,
+                    index,
+                    owner,
+                    &self.shared.parts.identity.node,
+                );
+                self.running += usize::from(takes_room(&job));
+                self.claimed_commands += usize::from(is_command);
+                let news = std::mem::take(&mut draft.news);
+                return ask(slot.known.change(&draft), Some(work), news);
+            }
+            Ok(_) if has_room => {
+                (slot.in_flight, self.running, self.lock_requests) =
+                    (true, self.running + 1, self.lock_requests + 1);
+                let claim = claim_with_locks(
+                    self.shared.clone(),
+                    job.clone(),
+                    slot.known.clone(),
+                    standing.clone(),
+                );
+                self.shared.spawn(async move { Event::AnsweredWithLocks(id, job, claim.await) });
+                return None;
+            }
+            // The tick is stored as owed, so it does not age while every node is full.
+            Ok(_) => draft.announce = true,
+            Err(_) => {}
+        }
+        let wake = plan::next_wake(&draft.record, &job, &view);
+        let news = std::mem::take(&mut draft.news);
+        let change = slot.known.change(&draft);
+        if change.write != Write::Nothing || !slot.fresh {
+            return ask(change, None, news);
+        }
+        if wake.stalled
+            && std::mem::replace(&mut self.stall_told, sense.steady_since) != sense.steady_since
+        {
+            tracing::warn!(job = &*job.name, until = %wake.at, "ticks were used up while the store's clock was ahead, and will not run again");
+        }
+        if next.is_err() {
+            self.slots.plan(id, wake.at, &draft.record, standing);
+        } else {
+            if !std::mem::replace(&mut slot.starved, true) {
+                self.starved.push_back(id);
+            }
+            self.slots.retry(id, sense.now + job.policy.lease);
+        }
+        None
+    }
+
+    pub(super) fn answered(&mut self, batch: Batch, result: Result<(Receipt, Reply), StoreError>) {
+        self.requests -= 1;
+        let session = self.shared.parts.session.clone();
+        let (mut granted, mut unknown, mut begun) = (0, 0, Vec::new());
+        let mut result =
+            result.map(|(receipt, reply)| (receipt, reply.conflicts.into_iter().peekable()));
+        for (index, Asked { slot: id, job, write, claimed, news }) in
+            batch.asked.into_iter().enumerate()
+        {
+            let slot = &mut self.slots.all[id];
+            let length = job.policy.lease;
+            self.claimed_commands -=
+                usize::from(claimed.is_some() && matches!(job.action, Action::Command(_)));
+            let had_room = claimed.is_some() && takes_room(&job);
+            slot.fresh = result.is_ok();
+            let held = match &mut result {
+                Ok((receipt, conflicts)) => {
+                    match conflicts.next_if(|(conflict, _)| *conflict == index) {
+                        Some((_, row)) => {
+                            slot.known.learn(row, receipt.epoch);
+                            slot.contested |= claimed.is_some();
+                            None
+                        }
+                        None => {
+                            slot.known.applied(write, receipt);
+                            report::news(&job, &news);
+                            let (records, expires) =
+                                (|| vec![slot.known.clone()], batch.decided_at + length);
+                            granted += u64::from(claimed.is_some());
+                            claimed.map(|work| {
+                                (
+                                    Lease::granted(
+                                        &session,
+                                        batch.owner,
+                                        length,
+                                        records(),
+                                        expires,
+                                        receipt,
+                                    ),
+                                    Some(work),
+                                )
+                            })
+                        }
+                    }
+                }
+                Err(StoreError::Unknown(_)) if claimed.is_some() => {
+                    unknown += 1;
+                    Some((
+                        Lease::unknown(
+                            &session,
+                            batch.owner,
+                            length,
+                            vec![slot.known.clone()],
+                            batch.deadline,
+                        ),
+                        None,
+                    ))
+                }
+                Err(_) => None,
+            };
+            slot.in_flight = false;
+            match held {
+                Some((lease, work)) => begun.push(self.begin(id, job, lease, work)),
+                None => {
+                    self.free_room(had_room);
+                    let pause = result
+                        .as_ref()
+                        .err()
+                        .filter(|error| **error != StoreError::Void)
+                        .map(|_| FAILURE_PAUSE);
+                    self.look_again(id, pause);
+                }
+            }
+        }
+        // Only now, so that no handler's start has waited for the bookkeeping of another.
+        begun.into_iter().for_each(|attend| self.shared.spawn(attend));
+        report::claims("granted", granted);
+        report::claims("unknown", unknown);
+        if let (Err(error), 1..) = (&result, unknown) {
+            tracing::warn!(claims = unknown, %error, "the result of a claim is unknown; nothing starts, and its tick is given back");
+        }
+    }
+
+    pub(super) fn answered_with_locks(&mut self, id: SlotId, job: Arc<JobDef>, result: WithLocks) {
+        self.lock_requests -= 1;
+        let slot = &mut self.slots.all[id];
+        slot.in_flight = false;
+        let (lease, work) = match result {
+            WithLocks::Granted(lease, work) => (lease, Some(work)),
+            WithLocks::Unknown(lease) => (lease, None),
+            WithLocks::Refused(known, pause) => {
+                (slot.known, slot.fresh, slot.leads) = (known, pause.is_none(), true);
+                self.free_room(true);
+                return self.look_again(id, pause);
+            }
+        };
+        report::claims(if work.is_some() { "granted" } else { "unknown" }, 1);
+        slot.known = lease.records[0].clone();
+        let attend = self.begin(id, job, lease, work);
+        self.shared.spawn(attend);
+    }
+
+    /// Starts the work if there is any, and returns the task that sees the lease to its end.
+    fn begin(
+        &mut self,
+        id: SlotId,
+        job: Arc<JobDef>,
+        lease: Lease,
+        work: Option<Work>,
+    ) -> impl Future<Output = Event> + use<> {
+        let slot = &mut self.slots.all[id];
+        let nudge = slot.holder.insert(Arc::new(Notify::new())).clone();
+        if slot.stirred {
+            nudge.notify_one();
+        }
+        let wanted = slot.job.is_some() && slot.able && !self.shared.draining.is_cancelled();
+        if !slot.known.is_reconciled(self.shared.parts.session.sense().epoch.id) {
+            self.slots.enqueue(id);
+        }
+        self.holders += 1;
+        let had_room = takes_room(&job);
+        let attempt = Attempt { shared: self.shared.clone(), job, lease, nudge };
+        let started = work.and_then(|work| attempt.start(work, wanted));
+        futures_util::FutureExt::map(attempt.attend(started), move |known| Event::Released {
+            id,
+            known,
+            had_room,
+        })
+    }
+}
+
+async fn claim_with_locks(
+    shared: Arc<Shared>,
+    job: Arc<JobDef>,
+    known: Known,
+    standing: Arc<Standing>,
+) -> WithLocks {
+    let (session, length) = (&shared.parts.session, job.policy.lease);
+    let (owner, deadline) = (session.host.new_id(), session.host.now() + claim_patience(length));
+    let turn_id = xxhash_rust::xxh3::xxh3_64(known.key.as_bytes());
+    let locks = job.policy.locks.iter().map(|name| Known::absent(key::lock(name)));
+    let mut records: Vec<Known> = [known].into_iter().chain(locks).collect();
+    let mut news = Vec::new();
+    let decide = |drafts: &mut [Draft], sense: &Sense| {
+        let (draft, locks) = drafts.split_first_mut().expect("the job is first");
+        if sense.epoch.id != standing.epoch {
+            return Err(Some(FAILURE_PAUSE));
+        }
+        let view = view(&standing, sense, true, shared.parts.boot);
+        let decision = plan::advance(draft, &job, &view).map_err(|_| None).and_then(|index| {
+            // A job with a backlog goes to the back of the line after each attempt.
+            let since = draft.record.owed[index].not_before.max(draft.record.summary.last_finished);
+            let turn = Turn { since, id: turn_id };
+            if lock::check(locks, turn, sense.now, sense.steady_since).is_err() {
+                lock::stand_in_line(locks, turn, sense.now);
+                return Err(Some(
+                    (sense.now.since(since) / 10).clamp(*LOCK_PAUSES.start(), *LOCK_PAUSES.end()),
+                ));
+            }
+            let work = plan::grant(draft, &job, &view, index, owner, &shared.parts.identity.node);
+            lock::take(locks, turn, draft.record.lease.as_ref().expect("it was just granted"));
+            Ok((work, sense.now + length))
+        });
+        news = std::mem::take(&mut draft.news);
+        decision
+    };
+    let result = session.update(Lane::Claim, &mut records, deadline, decide).await;
+    if result.is_ok() {
+        report::news(&job, &news);
+    }
+    match result {
+        Ok((Ok((work, expires)), receipt)) => WithLocks::Granted(
+            Lease::granted(session, owner, length, records, expires, &receipt),
+            work,
+        ),
+        Ok((Err(pause), _)) => {
+            report::refusal(if pause.is_some() { "locked" } else { "already_claimed" });
+            WithLocks::Refused(records.swap_remove(0), pause)
+        }
+        Err(StoreError::Unknown(_)) => {
+            WithLocks::Unknown(Lease::unknown(session, owner, length, records, deadline))
+        }
+        Err(_) => WithLocks::Refused(records.swap_remove(0), Some(FAILURE_PAUSE)),
+    }
+}
