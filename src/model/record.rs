@@ -171,7 +171,10 @@ pub struct Streak {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Signal {
     /// A final entry of a job that the receiver runs `after`.
-    Ended { job: String, entry: Box<Entry> },
+    Ended {
+        job: String,
+        entry: Box<Entry>,
+    },
     Alert {
         message: String,
         at: Time,

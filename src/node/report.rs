@@ -23,10 +23,11 @@ pub fn news(job: &JobDef, entries: &[Entry]) {
     for entry in entries {
         outcome(entry.outcome, entry.count());
         let (job, tick, count) = (&*job.name, entry.tick, entry.run_of.map(|(count, _)| count));
+        let last_tick = count.map(|_| tracing::field::display(entry.last_tick()));
         let reason = entry.reason.as_deref().unwrap_or_default();
         match entry.outcome {
-            Outcome::Skipped => tracing::info!(job, %tick, count, "skipped: {reason}"),
-            outcome => tracing::warn!(job, %tick, count, "{outcome}: {reason}"),
+            Outcome::Skipped => tracing::info!(job, %tick, count, last_tick, "skipped: {reason}"),
+            outcome => tracing::warn!(job, %tick, count, last_tick, "{outcome}: {reason}"),
         }
     }
 }

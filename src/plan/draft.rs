@@ -127,7 +127,8 @@ impl Draft {
             return;
         }
         for dependant in job.dependants() {
-            let signal = Signal::Ended { job: job.name.to_string(), entry: Box::new(entry.clone()) };
+            let signal =
+                Signal::Ended { job: job.name.to_string(), entry: Box::new(entry.clone()) };
             self.signal(dependant, signal);
         }
         alarm::observe(self, job, entry);

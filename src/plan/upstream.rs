@@ -18,7 +18,9 @@ pub(super) fn read_inbox(draft: &mut Draft, job: &JobDef, view: &View) {
                 let work = Work { message: Some(message), ..Work::first(draft.record.cursor) };
                 owe(draft, work, at);
             }
-            Signal::Ended { job: from, entry } if job.after().contains(&from) => hear(draft, job, from, &entry, view),
+            Signal::Ended { job: from, entry } if job.after().contains(&from) => {
+                hear(draft, job, from, &entry, view)
+            }
             Signal::Ended { .. } => {}
         }
     }
@@ -27,7 +29,10 @@ pub(super) fn read_inbox(draft: &mut Draft, job: &JobDef, view: &View) {
 /// When the dependant could first have been released. If the store lost data since the tick, an
 /// idempotent job may have succeeded twice, and its dependant may have run after the first time.
 fn releasable_since(entry: &Entry, doubt_until: Time) -> Time {
-    let is_first_success = entry.attempt.as_ref().is_some_and(|attempt| attempt.requested_by.is_some() || attempt.started_at <= doubt_until);
+    let is_first_success = entry
+        .attempt
+        .as_ref()
+        .is_some_and(|attempt| attempt.requested_by.is_some() || attempt.started_at <= doubt_until);
     if entry.tick <= doubt_until && !is_first_success { entry.tick } else { entry.finished_at }
 }
 

@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 pub mod checker;
+pub mod mocks;
 pub mod postgres;
 pub mod proxy;
 pub mod redis;

@@ -71,7 +71,11 @@ impl Host for Machine {
         let (state, mut polls) = (self.state.clone(), (Instant::now(), 0));
         tokio::spawn(std::future::poll_fn(move |cx| {
             // Paused time stands still while a task spins, so the test would never end.
-            polls = if polls.0 == Instant::now() { (polls.0, polls.1 + 1) } else { (Instant::now(), 0) };
+            polls = if polls.0 == Instant::now() {
+                (polls.0, polls.1 + 1)
+            } else {
+                (Instant::now(), 0)
+            };
             assert!(polls.1 < 100_000, "a task spins");
             match &mut *state.lock().unwrap() {
                 State { is_dead: true, .. } => return Poll::Pending,

@@ -495,7 +495,7 @@ fn a_removed_job_ages_out_after_thirty_days() {
         let node = world.start("0", &quick("@every 1s", ""));
         world.at(5.5).await;
         node.control.reload(world.workload(""));
-        let is_stored = || world.store.lock().unwrap().record(&key::job("a", None)).is_some();
+        let is_stored = || world.store.lock().unwrap().data.has(&key::job("a", None));
         for (days, at, kept) in [(0, 100.0, true), (29, 3_800.0, true), (31, 7_500.0, false)] {
             world.store.lock().unwrap().clock_error = days * 86_400_000_000;
             world.at(at).await;

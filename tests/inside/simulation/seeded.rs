@@ -4,6 +4,7 @@
 use super::super::support::checker::{Event, Rules, Violation, judge};
 use super::store::{Snapshot, Weather};
 use super::{BEGINNING, SECOND, SimulatedNode, World, simulate, sleep};
+use crate::model::key;
 use crate::node::Workload;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -45,6 +46,8 @@ struct Run {
     snapshots: Vec<Snapshot>,
     /// The store's data and its clock fail apart, and at least this far apart.
     store_calm_until: f64,
+    /// The node that is to see a wipe through, and until when it is left alone.
+    spared: (usize, f64),
     story: Vec<String>,
 }
 
@@ -73,6 +76,11 @@ impl Run {
 
     fn node_fault(&mut self) -> String {
         let (world, index) = (&self.world, self.world.between(0.0, 3.0) as usize);
+        let index = if index == self.spared.0 && self.elapsed() < self.spared.1 {
+            (index + 1) % 3
+        } else {
+            index
+        };
         let (node, lasts) = (&self.nodes[index], world.between(0.05, 5.0));
         let (machine, link) = (node.machine.clone(), node.link.clone());
         let weather = |weather| {
@@ -138,15 +146,20 @@ impl Run {
         });
         let age = world.between(0.0, 6.0) as usize;
         let (what, snapshot) = match witness.filter(|_| world.chance(0.3)) {
-            Some(witness) => (format!("wipe, seen by n{witness}"), Snapshot::default()),
-            None if age == 0 => ("restart".into(), world.store.lock().unwrap().data.clone()),
+            Some(witness) => {
+                self.spared = (witness, now + 6.0);
+                (format!("wipe, seen by n{witness}"), Snapshot::default())
+            }
+            None if age == 0 || self.snapshots.is_empty() => {
+                ("restart".into(), world.store.lock().unwrap().data.clone())
+            }
             None => (
                 format!("roll back {age} snapshots"),
                 self.snapshots[self.snapshots.len().saturating_sub(age)].clone(),
             ),
         };
         // A snapshot from before this one is of a history that has ended.
-        self.snapshots = vec![snapshot.clone()];
+        self.snapshots.clear();
         let down_for = world.between(0.0, 3.0);
         let mut store = world.store.lock().unwrap();
         store.restore(snapshot);
@@ -178,11 +191,14 @@ fn run_seed(seed: u64) -> Report {
             troubled_until,
             snapshots: Vec::new(),
             store_calm_until: 0.0,
+            spared: (0, 0.0),
             story,
         };
         world.at(FAULTS_BEGIN).await;
         while run.elapsed() < FAULTS_END {
-            run.snapshots.push(world.store.lock().unwrap().data.clone());
+            let store = world.store.lock().unwrap().data.clone();
+            let is_whole = rules().iter().all(|rules| store.has(&key::job(&rules.job, None)));
+            run.snapshots.extend(is_whole.then_some(store));
             sleep(world.between(0.0, 1.5)).await;
             run.replace_the_dead(0.5);
             let hits_store =

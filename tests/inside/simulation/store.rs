@@ -32,15 +32,15 @@ pub struct Memory {
     pub entries: BTreeMap<(Stamp, String, u64), (String, Entry)>,
 }
 
+impl Snapshot {
+    pub fn has(&self, key: &Key) -> bool {
+        self.records.contains_key(key)
+    }
+}
+
 impl Memory {
     pub fn restore(&mut self, snapshot: Snapshot) {
         (self.data, self.restored) = (snapshot, true);
-    }
-
-    pub fn record(&self, key: &Key) -> Option<model::Record> {
-        self.data.records.get(key).map(|(row, _)| {
-            crate::lease::Known::from_row(key.clone(), row.clone()).record().unwrap()
-        })
     }
 
     fn exchange(&mut self, request: &Request, now: Time) -> Reply {
