@@ -5,13 +5,14 @@
 -- KEYS[2]  hash of notes
 -- KEYS[3]  sorted set of announced records, by stamp
 --
--- ARGV[1]  format, seen, epoch, not_before, not_after, announced_after (-1: none), as 8-byte integers
+-- ARGV[1]  format, seen, epoch, not_before, not_after, announced_after (-1: none), as 8-byte integers,
+--          and an 8-byte tag
 -- ARGV[2]  10 bytes for each change: the expected version, flags, and the number of its notes
 -- ARGV[3…] the changes' record keys; then, for each in turn, its body if it puts one, and a key
 --          and a body for each of its notes, where an empty body deletes
 --
 -- Reply: {header, server, conflicts, announced}
---   header     now, stamp, epoch, kept, accepted, replicated, replicas, as 8-byte integers
+--   header     now, stamp, epoch, kept, accepted, replicated, replicas, as 8-byte integers, and the tag
 --   conflicts  index from 0, record or '', ...
 --   announced  key, record, ...
 
@@ -143,4 +144,4 @@ if accepted and announced_after >= 0 then
 end
 
 local header = struct.pack(INTEGERS .. 'i8i8', now, stamp, epoch, kept, accepted and 1 or 0, replicated, replicas)
-return {header, server, conflicts, announced}
+return {header .. sub(ARGV[1], 49), server, conflicts, announced}

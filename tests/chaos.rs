@@ -9,7 +9,7 @@ mod support;
 
 use rig::{Node, Rig, example};
 use rustix::process::Signal;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 use std::time::Duration;
 use support::checker::{self, Event, Recorded, Rules, Step};
@@ -112,7 +112,7 @@ fn jobs(rust_jobs: u64) -> (String, Vec<Rules>) {
         add(Rules::every(&format!("quick{number}"), 1), "command = './work.sh 0'");
         add(
             Rules { idempotent: true, ..Rules::every(&format!("long{number}"), 1) },
-            "command = 'setsid -w ./work.sh 120 stubborn & wait'",
+            "command = 'test -e stop && exec ./work.sh 0; setsid -w ./work.sh 120 stubborn & wait'",
         );
         add(
             Rules { lock: Some("shared".into()), ..Rules::every(&format!("locked{number}"), 2) },
@@ -138,27 +138,6 @@ fn start_locker(rig: &Rig, url: &str) -> Node {
         url,
     ]);
     rig.spawn("locker", command.current_dir(rig.folder.path()))
-}
-
-/// Ticks that never started, as the nodes logged them. A store that forgets takes their entries along.
-fn logged_outcomes(log: &str) -> impl Iterator<Item = Recorded> {
-    log.lines()
-        .filter(|line| {
-            ["missed: ", "skipped: ", "interrupted: "].iter().any(|outcome| line.contains(outcome))
-        })
-        .filter_map(|line| {
-            let field = |name: &str| {
-                Some(line.split_once(&format!(" {name}="))?.1.split(' ').next()?.trim_matches('"'))
-            };
-            let first = checker::micros(field("tick")?);
-            Some(Recorded {
-                job: field("job")?.into(),
-                first,
-                last: field("last_tick").map_or(first, checker::micros),
-                outcome: "logged".into(),
-                token: None,
-            })
-        })
 }
 
 /// A process can be frozen between two instructions of a Rust handler, which then finishes that one
@@ -285,16 +264,16 @@ fn run(mut store: Store) {
     let due = began..now_micros();
     rig.write("stop", "");
     locker.exit_code();
-    until("every job to be past the faults", || {
-        pause(1_000);
-        let status = serde_json::from_str::<Vec<serde_json::Value>>(&rig.run("status --json").out)
-            .unwrap_or_default();
-        let is_past = |job: &serde_json::Value| {
-            job["last_tick"]
-                .as_str()
-                .is_some_and(|tick| checker::micros(tick) > due.end + 10_000_000)
+    let mut settled = BTreeSet::new();
+    until("every job to be past the faults, with nothing owed", || {
+        pause(700);
+        let status = serde_json::from_str::<Vec<serde_json::Value>>(&rig.run("status --json").out);
+        let is_past = |job: &&serde_json::Value| {
+            let last_tick = job["last_tick"].as_str().map(checker::micros);
+            last_tick > Some(due.end) && job["waiting"] == 0
         };
-        status.len() == rules.len() && status.iter().all(is_past)
+        settled.extend(status.iter().flatten().filter(is_past).map(|job| job["name"].to_string()));
+        settled.len() == rules.len()
     });
     nodes.iter_mut().for_each(Node::stop);
 
@@ -303,10 +282,7 @@ fn run(mut store: Store) {
     let mut history: Vec<Recorded> =
         rules.iter().flat_map(|rules| rig.recorded(&rules.job)).collect();
     let may_forget = !matches!(store, Store::Postgres(_));
-    nodes
-        .iter()
-        .filter(|_| may_forget)
-        .for_each(|node| history.extend(logged_outcomes(&node.log())));
+    history.extend(may_forget.then(|| rig.logged_outcomes()).into_iter().flatten());
     rules.push(Rules {
         idempotent: true,
         lock: Some("shared".into()),

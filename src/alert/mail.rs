@@ -49,6 +49,8 @@ impl Mailer {
                 format!("{}\n\nMore: solocron history, logs and status.\n", notice.text),
             ),
         };
+        // A channel that serves only `MAILTO` has no recipient for its test.
+        let to = if to.is_empty() { vec![self.from.clone()] } else { to };
         let subject: String =
             notice.text.chars().take_while(|c| !c.is_control()).take(LONGEST_SUBJECT).collect();
         let message = Message::builder()

@@ -2,7 +2,7 @@
 
 use super::Receipt;
 use crate::model::{self, Key, Record, Stamp, key};
-use crate::plan::Draft;
+use crate::plan::{Draft, recovery};
 use crate::store::{Change, Row, StoreError, Write};
 use bytes::{Buf, BufMut, Bytes};
 
@@ -138,7 +138,9 @@ impl Known {
             (my_record.cursor.max(stored.cursor), my_record.history.end.max(stored.history.end));
         let mut merged = stored;
         if (mine.token, mine.edits) > (self.token, self.edits) {
-            (self.token, self.edits, merged) = (mine.token, mine.edits, my_record);
+            let lost = recovery::lost_outcomes(&my_record, &merged);
+            (self.token, self.edits, merged) =
+                (mine.token, mine.edits, Record { lost, ..my_record });
             self.restoring = true;
         }
         if (merged.cursor, merged.history.end) != (cursor, history_end) {

@@ -116,6 +116,7 @@ impl Session {
                 not_before,
                 not_after,
                 patience,
+                tag: fastrand::i64(0..1 << 53),
                 changes,
                 announced_after,
             }

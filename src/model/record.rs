@@ -39,6 +39,9 @@ pub struct Record {
     pub passed_over: Option<(Time, Time)>,
     /// The bounds, the first exclusive, of ticks used up while the store's clock was ahead.
     pub spent: Option<(Time, Time)>,
+    /// The bounds, the first exclusive, of ticks whose outcomes the store lost, until a node has
+    /// recorded that.
+    pub lost: Option<(Time, Time)>,
     /// The boot for which an `@reboot` job was last owed.
     pub boot: u64,
     /// Signals on their way to other jobs, stored in the same write as the outcome they report.

@@ -340,6 +340,9 @@ impl Attempt {
         let settled = self.release(|draft| plan::give_back(draft, owner)).await;
         let result = if settled.is_some() { "confirmed" } else { "unconfirmed" };
         counter!("solocron_give_backs_total", "result" => result).increment(1);
+        // Whatever spoilt this claim may spoil the next, so other nodes get the first try.
+        let host = self.shared.host();
+        host.sleep_until(host.now() + super::claim::FAILURE_PAUSE).await;
     }
 
     async fn release(

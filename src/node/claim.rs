@@ -22,7 +22,7 @@ use uuid::Uuid;
 /// A node claims no more commands than this ahead of spawning them. The rest stay open to others.
 const LONGEST_BACKLOG: usize = 128;
 const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
-const FAILURE_PAUSE: Duration = Duration::from_millis(100);
+pub(super) const FAILURE_PAUSE: Duration = Duration::from_millis(100);
 const LOCK_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(25)..=Duration::from_millis(500);
 

@@ -36,6 +36,18 @@ impl Ticks {
     pub fn one(tick: Time) -> Ticks {
         Ticks { first: tick, last: tick, count: 1 }
     }
+
+    /// An entry that speaks for all of them, and of no attempt.
+    pub fn entry(&self, outcome: Outcome, reason: &str, now: Time) -> Entry {
+        Entry {
+            tick: self.first,
+            outcome,
+            finished_at: now,
+            reason: Some(reason.into()),
+            run_of: (self.count > 1).then_some((self.count, self.last)),
+            attempt: None,
+        }
+    }
 }
 
 impl Draft {
@@ -49,6 +61,14 @@ impl Draft {
         let number = self.append(job.policy.history, entry.outcome);
         self.write(number, entry);
         number
+    }
+
+    /// Adds an entry for outcomes that the summary already counts and that were already reported.
+    pub(super) fn stand_in(&mut self, job: &JobDef, entry: Entry) {
+        let summary = self.record.summary.clone();
+        let number = self.append(job.policy.history, entry.outcome);
+        self.write(number, entry);
+        self.record.summary = summary;
     }
 
     /// Replaces an entry, if it is still kept.
@@ -72,14 +92,7 @@ impl Draft {
         reason: &str,
         now: Time,
     ) {
-        let entry = |first: Time, count: u64| Entry {
-            tick: first,
-            outcome,
-            finished_at: now,
-            reason: Some(reason.into()),
-            run_of: (count > 1).then_some((count, ticks.last)),
-            attempt: None,
-        };
+        let entry = |first, count| Ticks { first, count, ..ticks }.entry(outcome, reason, now);
         let news = entry(ticks.first, ticks.count);
         self.report(job, &news);
         self.news.push(news);

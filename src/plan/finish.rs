@@ -1,7 +1,9 @@
 //! The three ends of a job's lease: finished, given back, or expired.
 
 use super::{Draft, MOST_OWED, admit, alarm};
-use crate::model::{Attempted, Entry, Held, JobDef, Lapsed, Outcome, Owed, Stamp, Work};
+use crate::model::{
+    ALERT_CHANNEL, Attempted, Entry, Held, JobDef, Lapsed, Outcome, Owed, Stamp, Work,
+};
 use crate::time::Time;
 use std::time::Duration;
 use uuid::Uuid;
@@ -112,6 +114,8 @@ fn owe_again(draft: &mut Draft, job: &JobDef, lease: &Held, ending: &Ending) -> 
     let policy = &job.policy;
     let (work, wait) = match ending.outcome {
         _ if lease.cancelled_by.is_some() => return None,
+        // Whoever tests an alert channel is waiting for the answer.
+        _ if job.name.starts_with(ALERT_CHANNEL) && lease.work.message.is_none() => return None,
         Outcome::Failed | Outcome::TimedOut
             if lease.work.failures < policy.retries && draft.record.owed.len() < MOST_OWED =>
         {

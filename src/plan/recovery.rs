@@ -5,12 +5,14 @@
 
 use super::admit::{self, is_fresh};
 use super::{Draft, View};
-use crate::model::{Epoch, JobDef, Outcome, PRESENCE_LIFE, Presence, Stamp, Testimony};
+use crate::model::{Epoch, JobDef, Outcome, PRESENCE_LIFE, Presence, Record, Stamp, Testimony};
 use crate::time::Time;
 use uuid::Uuid;
 
 const IN_DOUBT: &str =
     "in doubt: the store lost data, and a node that may have run it did not report";
+
+const OUTCOMES_LOST: &str = "the store lost the outcomes of these ticks; not all had succeeded";
 
 /// The nodes that were alive in the gap and have not reported. `None` if no survivor has reported,
 /// so that nobody can tell.
@@ -66,5 +68,37 @@ pub(super) fn drop_doubtful(draft: &mut Draft, job: &JobDef, view: &View) {
         let doubtful = admit::owed_ticks(&owed, job, last);
         draft.pass(job, doubtful, Outcome::Missed, IN_DOUBT, view.now);
         draft.record.owed.extend(admit::rest_after(owed, job, doubtful.last));
+    }
+}
+
+/// The ticks whose entries a `survivor`'s copy counts and the `restored` store lacks. Successes
+/// alone are let go: an entry that cast doubt on them could get them run again.
+pub fn lost_outcomes(survivor: &Record, restored: &Record) -> Option<(Time, Time)> {
+    let count = survivor.history.end.saturating_sub(restored.history.end) as usize;
+    let successes = survivor.summary.recent().take_while(|&outcome| outcome == Outcome::Succeeded);
+    let is_trouble = successes.count() < count.min(survivor.summary.recent().count());
+    let unfinished = |record: &Record| {
+        let owed = record.owed.iter().map(|owed| &owed.work);
+        owed.chain(record.lease.iter().map(|held| &held.work)).map(|work| work.tick).collect()
+    };
+    let (then, now): (Vec<Time>, Vec<Time>) = (unfinished(restored), unfinished(survivor));
+    let after = then.iter().map(|tick| tick.just_before()).fold(restored.cursor, Time::min);
+    let through = if now.contains(&survivor.cursor) {
+        survivor.cursor.just_before()
+    } else {
+        survivor.cursor
+    };
+    // After a wipe, all of the history is gone, and an entry would say nothing.
+    let new = (is_trouble && !restored.schedule.is_empty()).then_some((after, through));
+    let spans = [new, survivor.lost, restored.lost].into_iter().flatten();
+    spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
+/// Stands in for the lost entries. Alerts and dependants have heard of the real outcomes.
+pub(super) fn record_lost(draft: &mut Draft, job: &JobDef, now: Time) {
+    let lost = draft.record.lost.take();
+    if let Some(ticks) = lost.and_then(|(after, to)| admit::ticks_between(&job.schedule, after, to))
+    {
+        draft.stand_in(job, ticks.entry(Outcome::Interrupted, OUTCOMES_LOST, now));
     }
 }

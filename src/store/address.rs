@@ -121,8 +121,14 @@ impl fmt::Display for Address {
         match self {
             Address::Sqlite(path) => write!(f, "sqlite:{}", path.display()),
             Address::Redis(server) | Address::Postgres(server) => {
-                let endpoints: Vec<_> =
-                    server.endpoints.iter().map(|(host, port)| format!("{host}:{port}")).collect();
+                let endpoints: Vec<_> = server
+                    .endpoints
+                    .iter()
+                    .map(|(host, port)| match host.contains(':') {
+                        true => format!("[{host}]:{port}"),
+                        false => format!("{host}:{port}"),
+                    })
+                    .collect();
                 write!(f, "{}://{}", server.scheme, endpoints.join(","))?;
                 server.path.iter().try_for_each(|part| write!(f, "/{part}"))
             }
@@ -256,7 +262,7 @@ mod tests {
     fn addresses_show_without_their_secrets() {
         for (url, shown, password) in [
             ("redis://:a@b/c?d@cache", "redis://cache:6379", "a@b/c?d"),
-            ("REDISS://me:p%40ss@[::1]:7000/2?ca=ca.pem", "rediss://::1:7000/2", "p@ss"),
+            ("REDISS://me:p%40ss@[::1]:7000/2?ca=ca.pem", "rediss://[::1]:7000/2", "p@ss"),
             (
                 "redis+sentinel://a,b:1/main?sentinel_password=x@y",
                 "redis+sentinel://a:26379,b:1/main",

@@ -67,6 +67,8 @@ pub struct Request {
     pub not_after: Time,
     /// How long the sender waits for the reply.
     pub patience: Duration,
+    /// A server echoes it. If a proxy swallows one reply, the next would else pass for that one.
+    pub tag: i64,
     /// All are judged by the records as they were before the request, so no two may write one key.
     pub changes: Vec<Change>,
     /// Asks for the records announced after this stamp.

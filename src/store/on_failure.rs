@@ -16,3 +16,9 @@ impl<F: FnOnce()> Drop for OnFailure<F> {
         }
     }
 }
+
+impl super::StoreError {
+    pub(super) fn out_of_step() -> Self {
+        Self::Unknown("the reply that came was not the one to this request".into())
+    }
+}

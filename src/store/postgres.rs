@@ -22,7 +22,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
 const FUNCTION: &str = include_str!("postgres.sql");
-const EXCHANGE: &str = "SELECT * FROM solocron_exchange_1($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)";
+const EXCHANGE: &str = "SELECT * FROM solocron_exchange_1($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)";
 const CLOCK: &str = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The advisory lock under which nodes that start together create the tables: "solocron".
@@ -226,6 +226,7 @@ impl PostgresStore {
             (&note_keys, Type::BYTEA_ARRAY),
             (&note_groups, Type::INT4_ARRAY),
             (&note_bodies, Type::BYTEA_ARRAY),
+            (&request.tag, Type::INT8),
         ];
         let mut rows = self.query(request.lane, EXCHANGE, params).await?;
         if rows.is_none() {
@@ -235,18 +236,22 @@ impl PostgresStore {
         let rows = rows.ok_or_else(|| {
             StoreError::Unavailable("some of solocron's tables have been dropped".into())
         })?;
-        let mut reply = Reply::default();
-        for found in rows {
+        let header = rows.first().and_then(|first| first.try_get::<_, Vec<i64>>(4).ok());
+        let Some(header) = header.filter(|header| header.get(5) == Some(&request.tag)) else {
+            self.lanes.lock().unwrap().clear();
+            return Err(StoreError::out_of_step());
+        };
+        let mut reply = Reply {
+            accepted: header[0] == 1,
+            now: Time(header[1]),
+            stamp: header[2],
+            epoch: Epoch { id: header[3], kept: Some(header[4]).filter(|&kept| kept >= 0) },
+            ..Reply::default()
+        };
+        for found in &rows[1..] {
             match found.get::<_, i32>(0) {
-                -1 => {
-                    let header: Vec<i64> = found.get(4);
-                    (reply.accepted, reply.now, reply.stamp) =
-                        (header[0] == 1, Time(header[1]), header[2]);
-                    reply.epoch =
-                        Epoch { id: header[3], kept: Some(header[4]).filter(|&kept| kept >= 0) };
-                }
-                -2 => reply.announced.extend(keyed_row(&found, 1)),
-                index => reply.conflicts.push((index as usize, row(&found, 2))),
+                -2 => reply.announced.extend(keyed_row(found, 1)),
+                index => reply.conflicts.push((index as usize, row(found, 2))),
             }
         }
         Ok(reply)

@@ -6,14 +6,14 @@
 -- Changes with equal `groups` are made together or not at all. `writes` is 0 to check, 1 to put,
 -- 2 to delete, 3 to put and announce. A note with an empty body is deleted.
 --
--- Rows: (-1, accepted, now, stamp, epoch, kept) first; then (index from 0, version, body) for each
+-- Rows: (-1, accepted, now, stamp, epoch, kept, tag) first; then (index from 0, version, body) for each
 -- conflict, with no version if the record is absent; then (-2, key, version, body) for each
 -- announced record.
 CREATE OR REPLACE FUNCTION solocron_exchange_1(
     ns text, format bigint, seen bigint, known_epoch bigint, not_before bigint, not_after bigint,
     announced_after bigint,
     keys bytea[], expects bigint[], writes int[], groups int[], bodies bytea[],
-    note_keys bytea[], note_groups int[], note_bodies bytea[]
+    note_keys bytea[], note_groups int[], note_bodies bytea[], tag bigint
 ) RETURNS TABLE (place int, found_key bytea, found_version bigint, found_body bytea, header bigint[])
 LANGUAGE plpgsql
 -- Every access is by key. A plan made while the tables were small must not scan them later.
@@ -101,7 +101,7 @@ BEGIN
     END IF;
 
     RETURN QUERY SELECT -1, NULL::bytea, NULL::bigint, NULL::bytea,
-        ARRAY[accepted::int, clock, meta.stamp, meta.epoch, coalesce(meta.kept, -1)];
+        ARRAY[accepted::int, clock, meta.stamp, meta.epoch, coalesce(meta.kept, -1), tag];
     RETURN QUERY SELECT c.at, NULL::bytea, c.version, c.body, NULL::bigint[]
         FROM unnest(conflict_places, conflict_versions, conflict_bodies) AS c (at, version, body) ORDER BY c.at;
     IF accepted AND announced_after IS NOT NULL THEN

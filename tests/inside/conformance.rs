@@ -25,6 +25,7 @@ fn open(url: &str, namespace: &str) -> Arc<dyn Store> {
 fn hello() -> Request {
     let (not_before, not_after) = (Time(0), Time::NEVER);
     Request {
+        tag: 7,
         lane: Lane::Other,
         seen: 0,
         epoch: 0,

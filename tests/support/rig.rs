@@ -191,12 +191,40 @@ impl Rig {
         self.history(job).into_iter().map(recorded).collect()
     }
 
+    /// Ticks that never started, as the nodes logged them. A store that forgets takes their entries
+    /// along.
+    pub fn logged_outcomes(&self) -> Vec<Recorded> {
+        let recorded = |line: &str| {
+            ["missed: ", "skipped: ", "interrupted: "].iter().find(|word| line.contains(*word))?;
+            let field = |name: &str| {
+                Some(line.split_once(&format!(" {name}="))?.1.split(' ').next()?.trim_matches('"'))
+            };
+            let first = checker::micros(field("tick")?);
+            Some(Recorded {
+                job: field("job").or(line.split_whitespace().nth(2)?.strip_suffix(':'))?.into(),
+                first,
+                last: field("last_tick").map_or(first, checker::micros),
+                outcome: "logged".into(),
+                token: None,
+            })
+        };
+        let logs: Vec<String> = self.log_names().map(|name| self.read(&name)).collect();
+        logs.iter().flat_map(|log| log.lines()).filter_map(recorded).collect()
+    }
+
+    fn log_names(&self) -> impl Iterator<Item = String> {
+        let files = std::fs::read_dir(self.folder.path()).unwrap().flatten();
+        let names = files.map(|file| file.file_name().to_string_lossy().into_owned());
+        names.filter(|name| name.ends_with(".log"))
+    }
+
     /// Judges a job from its first start to its last.
     #[track_caller]
     pub fn assert_promises(&self, rules: Rules, history_may_be_lost: bool) {
         let starts = self.events(&rules.job, Step::Start);
         let due = starts[0].tick..starts.last().unwrap().tick;
-        let history = self.recorded(&rules.job);
+        let mut history = self.recorded(&rules.job);
+        history.extend(history_may_be_lost.then(|| self.logged_outcomes()).into_iter().flatten());
         let violations =
             checker::judge(&[rules], &self.ledger(), &history, due, history_may_be_lost);
         assert!(violations.is_empty(), "{violations:#?}");
@@ -214,11 +242,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        let files = std::fs::read_dir(self.folder.path())
-            .unwrap()
-            .flatten()
-            .map(|file| file.file_name().to_string_lossy().into_owned());
-        for name in files.filter(|name| std::thread::panicking() && name.ends_with(".log")) {
+        for name in self.log_names().filter(|_| std::thread::panicking()) {
             let log = self.read(&name);
             let lines: Vec<&str> = log.lines().collect();
             lines[lines.len().saturating_sub(25)..]

@@ -3,7 +3,7 @@
 use crate::rig::{Rig, job, manual};
 use crate::support::mocks::{Mock, body, header};
 use crate::support::redis::Redis;
-use crate::support::{eventually, until};
+use crate::support::until;
 use serde_json::Value;
 
 fn payloads(server: &Mock, count: usize) -> Vec<Value> {
@@ -94,9 +94,11 @@ fn mailto_gets_what_a_crontab_line_prints() {
             .count()
             == 4
     });
+    let loud = smtp.await_received(1).remove(0);
     rig.ok("trigger @alerts/smtp --wait");
-    let mails = eventually("the mail", || Some(smtp.received()).filter(|mails| !mails.is_empty()));
-    assert!(mails.len() == 1 && mails[0].contains("\n\nloud\n"), "{mails:?}");
+    let mails = smtp.received();
+    assert!(mails.len() == 2 && loud.contains("\n\nloud\n"), "{mails:?}");
+    assert!(mails[1].contains("RCPT TO:<cron@example.com>") && mails[1].contains("this is a test"));
     assert!(
         mails[0].contains("RCPT TO:<root@example.com>")
             && mails[0].contains("RCPT TO:<dev@example.org>")
@@ -117,4 +119,14 @@ fn pings_mark_the_start_and_the_outcome() {
     let paths: Vec<_> =
         received.iter().map(|request| request.split([' ', '?']).nth(1).unwrap()).collect();
     assert_eq!(paths, ["/check/start", "/check/fail", "/check/start", "/check"]);
+}
+
+#[test]
+fn the_test_of_a_broken_channel_fails_at_once() {
+    let server = Mock::http(|_, _| "500 Broken".into());
+    let rig = Rig::embedded(&format!("[[alert]]\nwebhook = '{}'\n", server.url()));
+    let _node = rig.node("0");
+    let ran = rig.run("trigger @alerts/webhook --wait");
+    assert!(ran.code == 1 && ran.out.contains("HTTP 500"), "{ran:?}");
+    assert_eq!(server.received().len(), 1);
 }

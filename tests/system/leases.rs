@@ -32,7 +32,7 @@ fn three_nodes_with_wrong_clocks_run_each_tick_once_and_never_early() {
     let rig = Rig::new(&redis.url(), &jobs.collect::<String>());
     let start = |offset: &str| {
         rig.write(offset, offset);
-        let mut command = rig.command(&["run", "--node", offset]);
+        let mut command = rig.command(&["run", &format!("--node={offset}")]);
         command
             .env("LD_PRELOAD", faketime.as_ref().expect("libfaketime"))
             .env("FAKETIME_TIMESTAMP_FILE", rig.path(offset));
@@ -72,8 +72,11 @@ fn a_job_of_five_leases_is_never_interrupted_or_overlapped_while_other_nodes_res
         }
         pause(2_500);
     }
-    assert_eq!(rig.await_outcomes("long", 2)[..2], ["succeeded", "skipped"]);
     rig.await_events("long", Step::Start, 2);
+    let outcomes = rig.await_outcomes("long", 2);
+    // Ticks from while the new store was waited out come first.
+    let outcomes: Vec<_> = outcomes.iter().skip_while(|outcome| *outcome == "missed").collect();
+    assert_eq!(outcomes[..2], ["succeeded", "skipped"]);
     rig.assert_promises(Rules::every("long", 1), false);
 }
 

@@ -15,7 +15,10 @@ pub struct Tree {
 }
 
 pub fn signal_group(group: i32, signal: Signal) {
-    let _ = Pid::from_raw(group).map(|group| kill_process_group(group, signal));
+    // To `kill`, the group 1 means every process.
+    let _ = Pid::from_raw(group)
+        .filter(|group| !group.is_init())
+        .map(|group| kill_process_group(group, signal));
 }
 
 pub fn group_is_empty(group: i32) -> bool {

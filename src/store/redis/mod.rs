@@ -63,12 +63,15 @@ impl RedisStore {
         if matches!(&sent.value, Value::ServerError(error) if error.code() == "NOSCRIPT") {
             sent = self.servers.send(request.lane, command("EVAL", SCRIPT)).await?;
         }
-        let answer = wire::answer(sent.value)?;
+        let failure = OnFailure(Some(|| {
+            self.servers.forget(&sent.endpoint);
+            self.servers.forget(&sent.primary);
+        }));
+        let answer = wire::answer(sent.value, request.tag).ok_or_else(StoreError::out_of_step)?;
         if answer.reply.accepted && request.needs_confirmation() {
-            let failure = OnFailure(Some(|| self.servers.forget(&sent.endpoint)));
-            self.confirm(&answer, &mut sent.connection, &sent.endpoint, request.patience).await?;
-            failure.disarm();
+            self.confirm(&answer, &mut sent.connection, &sent.primary, request.patience).await?;
         }
+        failure.disarm();
         Ok(answer.reply)
     }
 

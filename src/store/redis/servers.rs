@@ -26,6 +26,8 @@ pub struct Sent {
     pub value: Value,
     pub connection: MultiplexedConnection,
     pub endpoint: Endpoint,
+    /// The primary that was asked. While a cluster slot moves, it sends the command on to another.
+    pub primary: Endpoint,
 }
 
 impl Servers {
@@ -75,7 +77,8 @@ impl Servers {
 
     /// Sends one command to the primary. Of all errors, only `NOSCRIPT` comes back as a value.
     pub async fn send(self: &Arc<Self>, lane: Lane, command: Cmd) -> Result<Sent, StoreError> {
-        let mut endpoint = self.primary().await?;
+        let primary = self.primary().await?;
+        let mut endpoint = primary.clone();
         let mut redirected_by_ask = false;
         loop {
             let connection = self.dialer.connection(&endpoint, lane).await;
@@ -103,7 +106,7 @@ impl Servers {
             failure.disarm();
             match target {
                 Some(target) => (endpoint, redirected_by_ask) = (target, true),
-                None => return Ok(Sent { value, connection, endpoint }),
+                None => return Ok(Sent { value, connection, endpoint, primary }),
             }
         }
     }

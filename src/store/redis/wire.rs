@@ -1,6 +1,6 @@
 //! The arguments and reply of `lua/exchange.lua`.
 
-use super::super::{Reply, Request, Row, StoreError, Write};
+use super::super::{Reply, Request, Row, Write};
 use crate::model::{Epoch, FORMAT, Key};
 use crate::time::Time;
 use bytes::{Buf, BufMut, Bytes};
@@ -24,6 +24,7 @@ pub fn command(verb: &str, script: &str, keys: &[String; 3], request: &Request) 
         request.not_before.0,
         request.not_after.0,
         announced_after,
+        request.tag,
     ];
     let mut terms = Vec::with_capacity(request.changes.len() * 10);
     for change in &request.changes {
@@ -55,14 +56,11 @@ pub fn command(verb: &str, script: &str, keys: &[String; 3], request: &Request) 
     command
 }
 
-pub fn answer(value: Value) -> Result<Answer, StoreError> {
-    parse(value)
-        .ok_or_else(|| StoreError::Unknown("Redis sent a reply of an unexpected shape".into()))
-}
-
-fn parse(value: Value) -> Option<Answer> {
+/// `None` if this is not the reply to the request with this tag.
+pub fn answer(value: Value, tag: i64) -> Option<Answer> {
     let [header, server_id, conflicts, announced] = array(value)?.try_into().ok()?;
-    let mut header = Some(bytes(header)?).filter(|header| header.len() == 56)?;
+    let mut header =
+        Some(bytes(header)?).filter(|header| header.get(56..) == Some(&tag.to_be_bytes()))?;
     let [now, stamp, epoch, kept, accepted, replicated, replicas] =
         [(); 7].map(|()| header.get_i64());
     let conflict = |(index, record)| match index {
