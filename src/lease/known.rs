@@ -134,19 +134,15 @@ impl Known {
         self.epoch = epoch;
         let Some(mine) = mine else { return };
         let (Ok(my_record), Ok(stored)) = (mine.record(), self.record()) else { return };
-        let (cursor, history_end) =
-            (my_record.cursor.max(stored.cursor), my_record.history.end.max(stored.history.end));
-        let mut merged = stored;
-        if (mine.token, mine.edits) > (self.token, self.edits) {
-            let lost = recovery::lost_outcomes(&my_record, &merged);
-            (self.token, self.edits, merged) =
-                (mine.token, mine.edits, Record { lost, ..my_record });
-            self.restoring = true;
+        let is_ahead = (mine.token, mine.edits) > (self.token, self.edits);
+        let merged = match is_ahead {
+            true => recovery::restore(my_record, &stored),
+            false => recovery::merge(stored.clone(), &my_record),
+        };
+        if is_ahead {
+            (self.token, self.edits) = (mine.token, mine.edits);
         }
-        if (merged.cursor, merged.history.end) != (cursor, history_end) {
-            (merged.cursor, merged.history.end, merged.streak) = (cursor, history_end, None);
-            self.restoring = true;
-        }
+        self.restoring = is_ahead || merged != stored;
         self.record = model::encode(&merged).into();
     }
 

@@ -46,6 +46,8 @@ pub struct Record {
     pub boot: u64,
     /// Signals on their way to other jobs, stored in the same write as the outcome they report.
     pub outbox: Vec<(String, Signal)>,
+    /// What each dependant was last sent, to send again if the store forgets.
+    pub relayed: Vec<(String, Signal)>,
     pub inbox: Vec<Signal>,
     pub upstream: Option<Box<Upstream>>,
     pub alarm: Option<Box<Alarm>>,

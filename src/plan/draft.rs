@@ -154,7 +154,14 @@ impl Draft {
 
     /// Moves the signals for the job named `to` into its record.
     pub fn relay(&mut self, to: &str, receiver: &mut Draft) {
-        for (_, signal) in self.record.outbox.extract_if(.., |(addressee, _)| addressee == to) {
+        let Record { outbox, relayed, .. } = &mut self.record;
+        if outbox.iter().any(|(addressee, _)| addressee == to) {
+            relayed.retain(|(addressee, _)| addressee != to);
+        }
+        for (addressee, signal) in outbox.extract_if(.., |(addressee, _)| addressee == to) {
+            if matches!(signal, Signal::Ended { .. }) {
+                relayed.push((addressee, signal.clone()));
+            }
             push_bounded(&mut receiver.record.inbox, signal);
             receiver.announce = true;
         }

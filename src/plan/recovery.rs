@@ -71,9 +71,45 @@ pub(super) fn drop_doubtful(draft: &mut Draft, job: &JobDef, view: &View) {
     }
 }
 
+/// What to write back when a `survivor`'s copy is ahead of what the store has `restored`.
+pub fn restore(mut survivor: Record, restored: &Record) -> Record {
+    survivor.lost = lost_outcomes(&survivor, restored);
+    // The dependants' records may have gone back too. They ignore what they have heard before.
+    let relayed = std::mem::take(&mut survivor.relayed);
+    survivor.outbox.splice(..0, relayed);
+    merge(survivor, restored)
+}
+
+/// Two copies may have gone on apart. The one with the later grant is kept, with the ticks that
+/// only the `other` has reached.
+pub fn merge(mut kept: Record, other: &Record) -> Record {
+    let cursor = kept.cursor;
+    if other.cursor > cursor {
+        let (beyond, across): (Vec<_>, Vec<_>) = other
+            .owed
+            .iter()
+            .filter(|owed| is_fresh(&owed.work) && owed.last_tick() > cursor)
+            .partition(|owed| owed.work.tick > cursor);
+        let tried = other.owed.iter().map(|owed| &owed.work).filter(|work| !is_fresh(work));
+        let tried = tried.chain(other.lease.iter().map(|held| &held.work)).map(|work| work.tick);
+        let unclear = tried.chain(across.iter().map(|owed| owed.last_tick())).max();
+        kept.lost = span([kept.lost, unclear.filter(|&to| to > cursor).map(|to| (cursor, to))]);
+        kept.owed.extend(beyond.into_iter().cloned());
+        (kept.cursor, kept.streak) = (other.cursor, None);
+    }
+    if other.history.end > kept.history.end {
+        (kept.history.end, kept.streak) = (other.history.end, None);
+    }
+    kept
+}
+
+fn span<const N: usize>(spans: [Option<(Time, Time)>; N]) -> Option<(Time, Time)> {
+    spans.into_iter().flatten().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
 /// The ticks whose entries a `survivor`'s copy counts and the `restored` store lacks. Successes
 /// alone are let go: an entry that cast doubt on them could get them run again.
-pub fn lost_outcomes(survivor: &Record, restored: &Record) -> Option<(Time, Time)> {
+fn lost_outcomes(survivor: &Record, restored: &Record) -> Option<(Time, Time)> {
     let count = survivor.history.end.saturating_sub(restored.history.end) as usize;
     let successes = survivor.summary.recent().take_while(|&outcome| outcome == Outcome::Succeeded);
     let is_trouble = successes.count() < count.min(survivor.summary.recent().count());
@@ -90,8 +126,7 @@ pub fn lost_outcomes(survivor: &Record, restored: &Record) -> Option<(Time, Time
     };
     // After a wipe, all of the history is gone, and an entry would say nothing.
     let new = (is_trouble && !restored.schedule.is_empty()).then_some((after, through));
-    let spans = [new, survivor.lost, restored.lost].into_iter().flatten();
-    spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+    span([new, survivor.lost, restored.lost])
 }
 
 /// Stands in for the lost entries. Alerts and dependants have heard of the real outcomes.

@@ -1,5 +1,5 @@
 //! Random faults, judged by the checker. `SEEDS=FIRST..END` picks the seeds, and one seed alone
-//! prints its faults and history.
+//! prints its faults and history. `TRACE=JOB` adds each write of that job's record.
 
 use super::super::support::checker::{Event, Rules, Violation, judge};
 use super::store::{Snapshot, Weather};
@@ -242,7 +242,8 @@ fn no_seed_breaks_a_promise() {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&seed| seed < end);
         let failures = seeds.filter_map(|seed| {
-            let report = run_seed(seed);
+            let thread = std::thread::Builder::new().name(format!("seed {seed}"));
+            let report = thread.spawn(move || run_seed(seed)).unwrap().join().unwrap();
             attempts.fetch_add(
                 report.ledger.iter().filter(|event| event.step == super::Step::Start).count()
                     as u64,

@@ -9,7 +9,7 @@ use crate::time::Time;
 use futures_util::future::BoxFuture;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use tokio::sync::oneshot;
 
 #[derive(Clone, Default)]
@@ -66,6 +66,7 @@ impl Memory {
                 }
                 Write::Delete => _ = records.remove(&change.key),
             }
+            trace(&change.key, records.get(&change.key), &reply);
             for (note, body) in &change.notes {
                 let (record, number) = note.split_once('\n').unwrap();
                 let (Some((job, _)), Ok(number)) = (key::job_parts(record), number.parse()) else {
@@ -83,6 +84,17 @@ impl Memory {
             reply.announced = announced.map(|(key, (row, _))| (key.clone(), row.clone())).collect();
         }
         reply
+    }
+}
+
+/// With `TRACE=JOB,JOB`, prints every write of those jobs' records.
+fn trace(key: &Key, stored: Option<&(Row, Stamp)>, reply: &Reply) {
+    static JOBS: LazyLock<String> = LazyLock::new(|| std::env::var("TRACE").unwrap_or_default());
+    if let Some(((job, _), (row, _))) = key::job_parts(key).zip(stored)
+        && JOBS.split(',').any(|traced| traced == job)
+    {
+        let record = crate::lease::Known::from_row(key.clone(), row.clone()).record().unwrap();
+        println!("{} in epoch {}: {job} {record:?}", reply.now, Time(reply.epoch.id));
     }
 }
 
