@@ -222,7 +222,8 @@ impl Scheduler {
         if self.membership.me.state == NodeState::Running
             || self.holders + self.requests + self.lock_requests > 0
         {
-            return false;
+            // Once `leaves_by` is set, nothing is held or claimed any more.
+            return sense.moment >= self.leaves_by;
         }
         self.leaves_by = self.leaves_by.min(sense.moment + FAREWELL);
         if !self.is_relaying {

@@ -77,7 +77,7 @@ const refresh = async () => {
   one("#trouble").hidden = !failure || needsToken;
   one(needsToken ? "#refusal" : "#trouble").textContent = needsToken ? `${failure?.message}` : `Not up to date: ${failure?.message}`;
   if (needsToken) field("token").focus();
-  else if (!document.hidden) timer = setTimeout(refresh, REFRESH_MILLIS);
+  else if (!document.hidden) timer = window.setTimeout(refresh, REFRESH_MILLIS);
 };
 
 const navigate = () => {
@@ -109,7 +109,7 @@ const act = async ({ action = "", job = "", tick }) => {
     (/** @type {Error} */ error) => error.message,
   );
   clearTimeout(noticeTimer);
-  noticeTimer = setTimeout(() => one("#notice").replaceChildren(), 8000);
+  noticeTimer = window.setTimeout(() => one("#notice").replaceChildren(), 8000);
   // Follows the new attempt, not the one that was being looked at.
   history.replaceState(null, "", link("job", { name: job }));
   await refresh();

@@ -7,6 +7,7 @@ use crate::model::{Command, Context};
 use crate::time::{Moment, micros};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
@@ -69,7 +70,7 @@ impl Host for Machine {
 
     fn spawn(&self, mut task: BoxFuture<'static, ()>) {
         let (state, mut polls) = (self.state.clone(), (Instant::now(), 0));
-        tokio::spawn(std::future::poll_fn(move |cx| {
+        let task = tokio::spawn(std::future::poll_fn(move |cx| {
             // Paused time stands still while a task spins, so the test would never end.
             polls = if polls.0 == Instant::now() {
                 (polls.0, polls.1 + 1)
@@ -87,6 +88,8 @@ impl Host for Machine {
             }
             task.poll_unpin(cx)
         }));
+        let world = self.world.clone();
+        tokio::spawn(task.map(move |ended| world.has_panicked.fetch_or(ended.is_err(), Relaxed)));
     }
 }
 

@@ -15,6 +15,7 @@ use crate::plan::Draft;
 use crate::store::Lane;
 use crate::time::{Time, micros};
 use machine::{Machine, SimulatedGuardian};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use store::{Link, Memory};
@@ -29,6 +30,7 @@ pub struct World {
     random: Mutex<fastrand::Rng>,
     store: Mutex<Memory>,
     ledger: Mutex<Vec<Event>>,
+    has_panicked: AtomicBool,
 }
 
 pub struct SimulatedNode {
@@ -45,13 +47,16 @@ fn simulate<T>(seed: u64, story: impl AsyncFnOnce(Arc<World>) -> T) -> T {
         .unwrap();
     runtime.block_on(async {
         let random = Mutex::new(fastrand::Rng::with_seed(seed));
-        story(Arc::new(World {
+        let world = Arc::new(World {
             began: Instant::now(),
             random,
             store: Mutex::default(),
             ledger: Mutex::default(),
-        }))
-        .await
+            has_panicked: AtomicBool::new(false),
+        });
+        let told = story(world.clone()).await;
+        assert!(!world.has_panicked.load(Ordering::Relaxed), "a task panicked under seed {seed}");
+        told
     })
 }
 

@@ -242,8 +242,7 @@ fn no_seed_breaks_a_promise() {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&seed| seed < end);
         let failures = seeds.filter_map(|seed| {
-            let thread = std::thread::Builder::new().name(format!("seed {seed}"));
-            let report = thread.spawn(move || run_seed(seed)).unwrap().join().unwrap();
+            let report = run_seed(seed);
             attempts.fetch_add(
                 report.ledger.iter().filter(|event| event.step == super::Step::Start).count()
                     as u64,
