@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ConfigMap
+{{ include "solocron.metadata" . }}
+data:
+  {{- dict "jobs.toml" .Values.jobs | toYaml | nindent 2 }}
