@@ -7,9 +7,12 @@
 --
 -- ARGV[1]  format, seen, epoch, not_before, not_after, announced_after (-1: none), as 8-byte integers,
 --          and an 8-byte tag
--- ARGV[2]  10 bytes for each change: the expected version, flags, and the number of its notes
--- ARGV[3…] the changes' record keys; then, for each in turn, its body if it puts one, and a key
---          and a body for each of its notes, where an empty body deletes
+-- ARGV[2]  for each change, the version that it expects, as an 8-byte integer
+-- ARGV[3]  for each change, a byte of flags
+-- ARGV[4]  for each note to write, the index of its change from 1, as a 2-byte integer
+-- ARGV[5]  the same for each note to delete
+-- ARGV[6…] the changes' keys; their bodies; a key and a body for each note to write; and a key
+--          for each note to delete
 --
 -- Reply: {header, server, conflicts, announced}
 --   header     now, stamp, epoch, kept, accepted, replicated, replicas, as 8-byte integers, and the tag
@@ -17,16 +20,29 @@
 --   announced  key, record, ...
 
 local call, KEYS, ARGV = redis.call, KEYS, ARGV
-local sub, byte, decimal, unpack = string.sub, string.byte, string.format, unpack
+local sub, decimal, unpack, read = string.sub, string.format, unpack, struct.unpack
 local PUT, DELETE, ANNOUNCE, LINKED = 1, 2, 4, 8
-local ABSENT = '\0\0\0\0\0\0\0\0'
 local INTEGERS = '>i8i8i8i8i8'
 
 -- `unpack` fails at 8,000 values.
-local function call_in_parts(command, key, values, count)
-  for first = 1, count, 4000 do
-    call(command, key, unpack(values, first, math.min(first + 3999, count)))
+local function call_in_parts(command, key, values, from, to)
+  for first = from, to, 4000 do
+    call(command, key, unpack(values, first, math.min(first + 3999, to)))
   end
+end
+
+-- The notes that start at ARGV[first], each `width` arguments long, less those of `failed` changes.
+local function notes_left(owners, first, width, failed)
+  if not next(failed) then
+    return ARGV, first, first + #owners / 2 * width - 1
+  end
+  local left = {}
+  for note = 0, #owners / 2 - 1 do
+    for part = 0, failed[read('>I2', owners, note * 2 + 1)] and -1 or width - 1 do
+      left[#left + 1] = ARGV[first + note * width + part]
+    end
+  end
+  return left, 1, #left
 end
 
 local format, seen, known_epoch, not_before, not_after, announced_after =
@@ -61,61 +77,49 @@ if forgot then
 end
 local accepted = epoch == known_epoch and not_before <= now and now <= not_after
 
-local conflicts, puts, deletes, announces, notes, erased = {}, {}, {}, {}, {}, {}
-local conflicts_n, puts_n, deletes_n, announces_n, notes_n, erased_n = 0, 0, 0, 0, 0, 0
-local terms = ARGV[2]
-local changes = accepted and #terms / 10 or 0
+local conflicts, failed, puts, deletes, announces = {}, {}, {}, {}, {}
+local notes, first_note, last_note, erased, first_erased, last_erased = {}, 1, 0, {}, 1, 0
+local changes = accepted and #ARGV[3] or 0
 if changes > 0 then
-  local records = call('HMGET', KEYS[1], unpack(ARGV, 3, changes + 2))
-  local version, score = struct.pack('>i8', next_stamp), decimal('%d', next_stamp)
-  local argument, group_start, group_holds = changes + 3, 1, true
+  local records = call('HMGET', KEYS[1], unpack(ARGV, 6, changes + 5))
+  local expected = {read('>' .. string.rep('i8', changes), ARGV[2])}
+  local flags = {string.byte(ARGV[3], 1, changes)}
   for index = 1, changes do
-    local record, at = records[index], index * 10
-    if (record and sub(record, 1, 8) or ABSENT) ~= sub(terms, at - 9, at - 2) then
-      conflicts[conflicts_n + 1], conflicts[conflicts_n + 2] = index - 1, record or ''
-      conflicts_n, group_holds = conflicts_n + 2, false
-    end
-    if byte(terms, at - 1) < LINKED then
-      for member = group_start, index do
-        local flags, note_count = byte(terms, member * 10 - 1, member * 10)
-        local write = flags % ANNOUNCE
-        if group_holds then
-          local key = ARGV[member + 2]
-          if write == PUT then
-            puts[puts_n + 1], puts[puts_n + 2] = key, version .. ARGV[argument]
-            puts_n = puts_n + 2
-            if flags % LINKED >= ANNOUNCE then
-              announces[announces_n + 1], announces[announces_n + 2] = score, key
-              announces_n = announces_n + 2
-            end
-          elseif write == DELETE then
-            deletes_n = deletes_n + 1
-            deletes[deletes_n] = key
-          end
-        end
-        if write == PUT then
-          argument = argument + 1
-        end
-        for _ = 1, group_holds and note_count or 0 do
-          if ARGV[argument + 1] == '' then
-            erased_n = erased_n + 1
-            erased[erased_n] = ARGV[argument]
-          else
-            notes[notes_n + 1], notes[notes_n + 2] = ARGV[argument], ARGV[argument + 1]
-            notes_n = notes_n + 2
-          end
-          argument = argument + 2
-        end
-        if not group_holds then
-          argument = argument + note_count * 2
-        end
-      end
-      group_start, group_holds = index + 1, true
+    local record = records[index]
+    if (record and read('>i8', record) or 0) ~= expected[index] then
+      local count = #conflicts
+      conflicts[count + 1], conflicts[count + 2], failed[index] = index - 1, record or '', true
     end
   end
+  if #conflicts > 0 then
+    -- A failure spreads along links, in both directions.
+    for index = 1, changes - 1 do
+      failed[index + 1] = failed[index + 1] or (flags[index] >= LINKED and failed[index])
+    end
+    for index = changes - 1, 1, -1 do
+      failed[index] = failed[index] or (flags[index] >= LINKED and failed[index + 1])
+    end
+  end
+  local version, score, count = struct.pack('>i8', next_stamp), decimal('%d', next_stamp), 0
+  for index = 1, changes do
+    local write = not failed[index] and flags[index] % LINKED
+    if write == PUT or write == PUT + ANNOUNCE then
+      puts[count + 1], puts[count + 2] = ARGV[index + 5], version .. ARGV[index + 5 + changes]
+      count = count + 2
+      if write ~= PUT then
+        announces[#announces + 1] = score
+        announces[#announces + 1] = ARGV[index + 5]
+      end
+    elseif write == DELETE or write == DELETE + ANNOUNCE then
+      deletes[#deletes + 1] = ARGV[index + 5]
+    end
+  end
+  notes, first_note, last_note = notes_left(ARGV[4], changes * 2 + 6, 2, failed)
+  erased, first_erased, last_erased = notes_left(ARGV[5], changes * 2 + 6 + #ARGV[4], 1, failed)
 end
 
-if forgot or puts_n + deletes_n + notes_n + erased_n > 0 or (replicas > 0 and replicated == 0) then
+local writes = #puts + #deletes > 0 or first_note <= last_note or first_erased <= last_erased
+if forgot or writes or (replicas > 0 and replicated == 0) then
   stamp, replicated = next_stamp, math.max(replicated, math.min(replicas, 1))
   -- Only a script's first write can be refused for lack of memory, so this one decides for all.
   call('HSET', KEYS[1], 'meta', struct.pack(INTEGERS, format, stamp, epoch, kept, replicated) .. server)
@@ -124,12 +128,12 @@ if forgot or puts_n + deletes_n + notes_n + erased_n > 0 or (replicas > 0 and re
     call('HSET', KEYS[2], 'meta', '')
     call('ZADD', KEYS[3], '0', 'meta')
   end
-  call_in_parts('HSET', KEYS[1], puts, puts_n)
-  call_in_parts('HDEL', KEYS[1], deletes, deletes_n)
-  call_in_parts('ZREM', KEYS[3], deletes, deletes_n)
-  call_in_parts('ZADD', KEYS[3], announces, announces_n)
-  call_in_parts('HSET', KEYS[2], notes, notes_n)
-  call_in_parts('HDEL', KEYS[2], erased, erased_n)
+  call_in_parts('HSET', KEYS[1], puts, 1, #puts)
+  call_in_parts('HDEL', KEYS[1], deletes, 1, #deletes)
+  call_in_parts('ZREM', KEYS[3], deletes, 1, #deletes)
+  call_in_parts('ZADD', KEYS[3], announces, 1, #announces)
+  call_in_parts('HSET', KEYS[2], notes, first_note, last_note)
+  call_in_parts('HDEL', KEYS[2], erased, first_erased, last_erased)
 end
 
 local announced = {}

@@ -4,6 +4,7 @@ use crate::os;
 use crate::time::Moment;
 use futures_util::future::BoxFuture;
 use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
 use tokio::runtime::Handle;
 use uuid::Uuid;
 
@@ -11,13 +12,44 @@ pub trait Host: Send + Sync + 'static {
     fn now(&self) -> Moment;
     fn random(&self) -> u64;
     fn spawn(&self, task: BoxFuture<'static, ()>);
+
+    /// A sleep that is more exact than Tokio's, if the machine has one. It may end at once.
+    fn sleep_exactly(&self, _duration: Duration) -> BoxFuture<'static, ()> {
+        Box::pin(std::future::ready(()))
+    }
 }
+
+/// Tokio's timers are never later than this on an idle machine.
+const TIMER_SLACK: Duration = Duration::from_millis(3);
 
 impl dyn Host {
     pub async fn sleep_until(&self, moment: Moment) {
         // Tokio's clock is not this one: it may run at another rate, and it stops in suspend.
         while self.now() < moment {
             tokio::time::sleep(moment.since(self.now())).await;
+        }
+    }
+
+    /// For the start of a tick, where a millisecond shows.
+    pub async fn sleep_punctually_until(&self, moment: Moment) {
+        self.sleep_until(moment - TIMER_SLACK).await;
+        if self.now() < moment {
+            self.sleep_exactly(moment.since(self.now())).await;
+        }
+        self.sleep_until(moment).await;
+    }
+
+    /// Wakes the runtime's thread once, rather than for each task.
+    pub fn spawn_all(self: &Arc<Self>, mut tasks: Vec<BoxFuture<'static, ()>>) {
+        let host = self.clone();
+        match tasks.len() {
+            0 => {}
+            1 => self.spawn(tasks.remove(0)),
+            _ => {
+                self.spawn(Box::pin(
+                    async move { tasks.into_iter().for_each(|task| host.spawn(task)) },
+                ))
+            }
         }
     }
 
@@ -70,5 +102,9 @@ impl Host for Machine {
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {
         self.runtime.spawn(task);
+    }
+
+    fn sleep_exactly(&self, duration: Duration) -> BoxFuture<'static, ()> {
+        Box::pin(async move { _ = os::sleep_exactly(duration).await })
     }
 }

@@ -4,6 +4,7 @@
 
 use crate::time::Moment;
 use rustix::time::{ClockId, clock_gettime};
+use std::time::Duration;
 
 pub use platform::*;
 
@@ -20,6 +21,15 @@ pub fn hostname() -> String {
 /// Tells this process from others in logs and history.
 pub fn process_name() -> String {
     format!("{}:{}", hostname(), std::process::id())
+}
+
+/// glibc keeps what one thread has freed from all others, and a large job list frees a lot.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// A live process, as far as attributing it to an attempt needs.
@@ -94,6 +104,24 @@ mod platform {
         Some(stat.rsplit_once(')')?.1.split_whitespace().take(20).map(String::from).collect())
     }
 
+    /// Tokio's own timers wake over a millisecond late.
+    pub async fn sleep_exactly(duration: Duration) -> std::io::Result<()> {
+        use rustix::time::{
+            Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create,
+            timerfd_settime,
+        };
+        let timer = timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
+        // Zero would disarm it.
+        let it_value =
+            duration.max(Duration::from_nanos(1)).try_into().map_err(std::io::Error::other)?;
+        timerfd_settime(
+            &timer,
+            TimerfdTimerFlags::empty(),
+            &Itimerspec { it_interval: Default::default(), it_value },
+        )?;
+        tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(timer)?.readable().await
+    }
+
     /// Differs between boots of a host, and between starts of a container.
     pub fn boot_id() -> String {
         let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -122,6 +150,10 @@ mod platform {
 
     pub fn processes() -> Vec<Process> {
         Vec::new()
+    }
+
+    pub async fn sleep_exactly(_duration: Duration) -> std::io::Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
     }
 
     pub fn boot_id() -> String {

@@ -88,6 +88,7 @@ impl Node {
     pub fn start(config: Config) -> Result<Node, Error> {
         let (target, setup) = (config.target()?, config.setup()?);
         drop(config);
+        os::return_free_memory();
         let session = target.open(Machine::keeper())?;
         let commands = Arc::new(Commands::new(setup.hidden_env.clone()));
         prepare(&setup, &commands)?;
@@ -159,6 +160,8 @@ impl Node {
         self.web.iter().for_each(|web| web.watch(&setup.workload.jobs));
         *self.shutdown_timeout.lock().unwrap() = setup.shutdown_timeout;
         self.control.reload(setup.workload);
+        drop(config);
+        os::return_free_memory();
         Ok(())
     }
 

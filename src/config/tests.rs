@@ -72,7 +72,10 @@ fn a_mistake_is_named_with_its_place_and_its_fix() {
         ("[[job]]\nname = 'b'\nschedule = '0 0 30 2 *'\ncommand = 'x'", "7:12", "never fire"),
     ] {
         let error = error(&format!("{JOB}{more}"));
-        assert!(error.starts_with(&format!("job list:{place}: ")) && error.contains(hint), "{error}");
+        assert!(
+            error.starts_with(&format!("job list:{place}: ")) && error.contains(hint),
+            "{error}"
+        );
     }
 }
 

@@ -5,10 +5,11 @@ use crate::host::Host;
 use crate::model::{Context, Fenced, Function};
 use crate::time::Moment;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use futures_util::task::AtomicWaker;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{self, Poll};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -16,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 struct Leash {
     host: Arc<dyn Host>,
     kill_at: AtomicI64,
+    ended_at: OnceLock<Moment>,
     waker: AtomicWaker,
     cancellation: CancellationToken,
 }
@@ -31,7 +33,7 @@ pub fn call(
     function: Function,
     context: Context,
     limits: Limits,
-) -> Box<dyn Running> {
+) -> (Box<dyn Running>, BoxFuture<'static, ()>) {
     let cancellation = context.cancellation.clone();
     let work = async move {
         match function(context).await {
@@ -43,24 +45,31 @@ pub fn call(
     start(host, work, cancellation, None, limits)
 }
 
-/// Runs `work` in a task of its own on `host`.
+/// Also returns the task that runs `work`, to be spawned on `host`.
 pub fn start(
     host: &Arc<dyn Host>,
     work: impl Future<Output = Exit> + Send + 'static,
     cancellation: CancellationToken,
     output: Option<SharedOutput>,
     limits: Limits,
-) -> Box<dyn Running> {
+) -> (Box<dyn Running>, BoxFuture<'static, ()>) {
     let kill_at = AtomicI64::new(limits.kill_at.0);
-    let leash =
-        Arc::new(Leash { host: host.clone(), kill_at, waker: AtomicWaker::new(), cancellation });
+    let leash = Arc::new(Leash {
+        host: host.clone(),
+        kill_at,
+        ended_at: OnceLock::new(),
+        waker: AtomicWaker::new(),
+        cancellation,
+    });
     let (report, exit) = oneshot::channel();
     let running = Box::new(RunningFuture { leash: leash.clone(), exit, output });
-    host.spawn(Box::pin(async move {
+    let task = async move {
         let is_late = leash.host.now() >= limits.start_by || leash.cancellation.is_cancelled();
-        let _ = report.send(if is_late { Exit::NotStarted } else { leash.run(work).await });
-    }));
-    running
+        let exit = if is_late { Exit::NotStarted } else { leash.run(work).await };
+        leash.ended_at.get_or_init(|| leash.host.now());
+        let _ = report.send(exit);
+    };
+    (running, Box::pin(task))
 }
 
 impl Leash {
@@ -105,6 +114,10 @@ impl Running for RunningFuture {
     fn poll_exit(&mut self, cx: &mut task::Context) -> Poll<Exit> {
         let dropped = |_| Exit::Unanswered { reason: "the handler's runtime shut down".into() };
         self.exit.poll_unpin(cx).map(|exit| exit.unwrap_or_else(dropped))
+    }
+
+    fn ended_at(&self) -> Option<Moment> {
+        self.leash.ended_at.get().copied()
     }
 
     fn output(&self) -> Option<&SharedOutput> {

@@ -34,6 +34,11 @@ pub trait Running: Send {
     /// Ready once nothing of the work is left running.
     fn poll_exit(&mut self, cx: &mut task::Context) -> Poll<Exit>;
 
+    /// If it is known better than by when `poll_exit` was called.
+    fn ended_at(&self) -> Option<Moment> {
+        None
+    }
+
     fn output(&self) -> Option<&SharedOutput> {
         None
     }

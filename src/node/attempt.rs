@@ -2,7 +2,7 @@
 
 use super::{Shared, report};
 use crate::handler::{self, Exit, Limits, Running};
-use crate::lease::{Known, Lease, PATIENCE};
+use crate::lease::{Known, Lease, PATIENCE, Sense};
 use crate::model::{self, Action, Context, JobDef, Outcome, Overlap, Work};
 use crate::plan::{self, Draft, Ending, Settled};
 use crate::store::Lane;
@@ -20,6 +20,8 @@ const LONGEST_REASON: usize = 500;
 const NOT_RENEWED: &str = "its lease could not be renewed in time";
 /// A draining node tries this long to store an outcome, or for a lease length if it is not aborting.
 const LAST_TRY: Duration = Duration::from_secs(2);
+
+pub type Tasks = Vec<futures_util::future::BoxFuture<'static, ()>>;
 
 pub struct Attempt {
     pub shared: Arc<Shared>,
@@ -44,11 +46,11 @@ struct Stop {
 }
 
 impl Attempt {
-    /// Starts the work, if enough of the lease is left and it is still wanted.
-    pub fn start(&self, work: Work, wanted: bool) -> Option<Started> {
+    /// Starts the work if enough of the lease is left. A handler starts when its task in `tasks` is
+    /// spawned.
+    pub fn start(&self, work: Work, sense: &Sense, tasks: &mut Tasks) -> Option<Started> {
         let (parts, limits) = (&self.shared.parts, self.limits(None));
-        let sense = parts.session.sense();
-        if !wanted || sense.moment >= limits.start_by {
+        if sense.moment >= limits.start_by {
             return None;
         }
         let context = Context {
@@ -59,17 +61,21 @@ impl Attempt {
             cancellation: CancellationToken::new(),
         };
         let host = &parts.handler_host;
+        let mut queue = |(running, task)| {
+            tasks.push(task);
+            running
+        };
         let running = match &self.job.action {
             Action::Command(command) => parts.launcher.launch(command, &context, limits),
             Action::Function(function) => {
-                handler::future::call(host, function.clone(), context, limits)
+                queue(handler::future::call(host, function.clone(), context, limits))
             }
             #[cfg(feature = "http")]
             Action::Http(request) => {
                 let (output, cancellation) =
                     (handler::SharedOutput::default(), context.cancellation.clone());
                 let call = handler::http::call(request.clone(), context, output.clone());
-                handler::future::start(host, call, cancellation, Some(output), limits)
+                queue(handler::future::start(host, call, cancellation, Some(output), limits))
             }
             _ => return None,
         };
@@ -101,7 +107,7 @@ impl Attempt {
         }
         let ping = self.ping();
         let (exit, stop) = self.supervise(&mut started).await;
-        let ended = self.shared.host().now();
+        let ended = started.running.ended_at().unwrap_or_else(|| self.shared.host().now());
         let Some(ending) = self.ending(exit, stop, &started, ended) else { return false };
         let _ = ping.map(|ping| ping.send(ending.outcome));
         let took = ended.since(started.at);
@@ -120,10 +126,10 @@ impl Attempt {
         }
         let output = started.running.output().map(|output| output.lock().unwrap().snapshot(token));
         drop(started);
-        let burst_until = Moment(self.shared.burst_until.load(Ordering::Relaxed));
-        self.shared.host().sleep_until(burst_until.min(self.lease.renew_at)).await;
         let output = output.filter(|output| output.size() > 0).map(|output| model::encode(&output));
+        self.shared.finishing.fetch_add(1, Ordering::Relaxed);
         Box::pin(self.finish(ending, output)).await;
+        self.shared.finishing.fetch_sub(1, Ordering::Relaxed);
         true
     }
 
@@ -293,10 +299,11 @@ impl Attempt {
             .for_each(|reason| reason.truncate(reason.floor_char_boundary(LONGEST_REASON)));
         let mailed = started.running.output().filter(|_| self.job.policy.mail_output.is_some());
         let printed = mailed.map(|output| output.lock().unwrap().snapshot(0).text_from(0));
+        let sense = self.shared.parts.session.sense();
         Some(Ending {
             outcome,
             started_at: started.store_time,
-            finished_at: self.shared.parts.session.sense().now,
+            finished_at: sense.now - sense.moment.since(ended),
             exit_code,
             reason,
             retry_after,

@@ -3,7 +3,8 @@
 //! A claim has three results. *Granted* starts an attempt. *Refused* teaches the node the record.
 //! *Unknown* starts nothing and gives the tick back.
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, Tasks};
+use super::burst::Begun;
 use super::membership::Standing;
 use super::scheduler::{Event, Scheduler};
 use super::slots::SlotId;
@@ -13,7 +14,8 @@ use crate::model::{ALERT_CHANNEL, Action, Entry, JobDef, Work, key};
 use crate::plan::lock::{self, Turn};
 use crate::plan::{self, Draft, View};
 use crate::store::{BATCH, Change, Lane, Reply, StoreError, Write};
-use crate::time::{Moment, Time};
+use crate::time::Moment;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
@@ -37,9 +39,10 @@ pub struct Asked {
 
 pub struct Batch {
     asked: Vec<Asked>,
+    changes: Vec<Change>,
     owner: Uuid,
-    decided_at: Time,
-    deadline: Moment,
+    pub decided: Sense,
+    pub deadline: Moment,
 }
 
 /// The result of claiming a job together with its locks.
@@ -64,47 +67,56 @@ fn view<'a>(standing: &'a Standing, sense: &Sense, able: bool, boot: u64) -> Vie
 }
 
 /// Alerts go out even from a full node, and a slow receiver takes no job's place.
-fn takes_room(job: &JobDef) -> bool {
+pub(super) fn takes_room(job: &JobDef) -> bool {
     !job.name.starts_with(ALERT_CHANNEL)
 }
 
 impl Scheduler {
-    /// Works through the due jobs until one request is full, and sends it.
-    pub(super) fn send_batch(&mut self) {
-        let session = self.shared.parts.session.clone();
-        let sense = session.sense();
-        let standing = self.membership.standing(&sense).cloned();
-        let owner = session.host.new_id();
+    /// Works through `jobs` until one request is full.
+    pub(super) fn build_batch(
+        &mut self,
+        jobs: &mut VecDeque<SlotId>,
+        sense: &Sense,
+    ) -> Option<Batch> {
+        let standing = self.membership.standing(sense).cloned();
+        let owner = self.shared.host().new_id();
         let mut batch = Batch {
             asked: Vec::new(),
+            changes: Vec::new(),
             owner,
-            decided_at: sense.now,
+            decided: *sense,
             deadline: sense.moment + PATIENCE,
         };
-        let mut changes = Vec::new();
         // Looking at a job that needs nothing is quick, but not so quick that renewals can wait for all.
         for _ in 0..BATCH * 4 {
-            let Some(id) = self.slots.due.pop_front() else { break };
-            if let Some((change, asked)) = self.consider(id, &sense, standing.as_ref(), owner) {
+            let Some(id) = jobs.pop_front() else { break };
+            if let Some((change, asked)) = self.consider(id, sense, standing.as_ref(), owner) {
                 if asked.claimed.is_some() {
                     batch.deadline =
                         batch.deadline.min(sense.moment + claim_patience(asked.job.policy.lease));
                 }
                 self.slots.all[id].in_flight = true;
-                changes.push(change);
+                batch.changes.push(change);
                 batch.asked.push(asked);
             }
-            if changes.len() == BATCH {
+            if batch.changes.len() == BATCH {
                 break;
             }
         }
-        if !changes.is_empty() {
-            self.requests += 1;
-            let terms = sense.terms(batch.deadline);
-            self.shared.spawn(async move {
-                Event::Answered(batch, session.exchange(Lane::Claim, terms, changes, None).await)
-            });
-        }
+        Some(batch).filter(|batch| !batch.changes.is_empty())
+    }
+
+    pub(super) fn send(&mut self, mut batch: Batch) {
+        self.requests += 1;
+        let (session, terms) =
+            (self.shared.parts.session.clone(), batch.decided.terms(batch.deadline));
+        let changes = std::mem::take(&mut batch.changes);
+        self.shared.spawn(async move {
+            Event::Answered(
+                Box::new(batch),
+                session.exchange(Lane::Claim, terms, changes, None).await,
+            )
+        });
     }
 
     fn consider(
@@ -214,9 +226,8 @@ impl Scheduler {
     }
 
     pub(super) fn answered(&mut self, batch: Batch, result: Result<(Receipt, Reply), StoreError>) {
-        self.requests -= 1;
         let session = self.shared.parts.session.clone();
-        let (mut granted, mut unknown, mut begun) = (0, 0, Vec::new());
+        let (mut granted, mut unknown, mut tasks, sense) = (0, 0, Vec::new(), session.sense());
         let mut result =
             result.map(|(receipt, reply)| (receipt, reply.conflicts.into_iter().peekable()));
         for (index, Asked { slot: id, job, write, claimed, news }) in
@@ -240,7 +251,7 @@ impl Scheduler {
                             slot.known.applied(write, receipt);
                             report::news(&job, &news);
                             let (records, expires) =
-                                (|| vec![slot.known.clone()], batch.decided_at + length);
+                                (|| vec![slot.known.clone()], batch.decided.now + length);
                             granted += u64::from(claimed.is_some());
                             claimed.map(|work| {
                                 (
@@ -275,7 +286,7 @@ impl Scheduler {
             };
             slot.in_flight = false;
             match held {
-                Some((lease, work)) => begun.push(self.begin(id, job, lease, work)),
+                Some((lease, work)) => self.begin(id, job, lease, work, &sense, &mut tasks),
                 None => {
                     self.free_room(had_room);
                     let pause = result
@@ -287,8 +298,7 @@ impl Scheduler {
                 }
             }
         }
-        // Only now, so that no handler's start has waited for the bookkeeping of another.
-        begun.into_iter().for_each(|attend| self.shared.spawn(attend));
+        self.shared.parts.handler_host.spawn_all(tasks);
         report::claims("granted", granted);
         report::claims("unknown", unknown);
         if let (Err(error), 1..) = (&result, unknown) {
@@ -311,36 +321,34 @@ impl Scheduler {
         };
         report::claims(if work.is_some() { "granted" } else { "unknown" }, 1);
         slot.known = lease.records[0].clone();
-        let attend = self.begin(id, job, lease, work);
-        self.shared.spawn(attend);
+        let (sense, mut tasks) = (self.shared.parts.session.sense(), Vec::new());
+        self.begin(id, job, lease, work, &sense, &mut tasks);
+        self.shared.parts.handler_host.spawn_all(tasks);
     }
 
-    /// Starts the work if there is any, and returns the task that sees the lease to its end.
+    /// Starts the work if there is any, and has the lease seen to its end.
     fn begin(
         &mut self,
         id: SlotId,
         job: Arc<JobDef>,
         lease: Lease,
         work: Option<Work>,
-    ) -> impl Future<Output = Event> + use<> {
+        sense: &Sense,
+        tasks: &mut Tasks,
+    ) {
         let slot = &mut self.slots.all[id];
         let nudge = slot.holder.insert(Arc::new(Notify::new())).clone();
         if slot.stirred {
             nudge.notify_one();
         }
         let wanted = slot.job.is_some() && slot.able && !self.shared.draining.is_cancelled();
-        if !slot.known.is_reconciled(self.shared.parts.session.sense().epoch.id) {
+        if !slot.known.is_reconciled(sense.epoch.id) {
             self.slots.enqueue(id);
         }
         self.holders += 1;
-        let had_room = takes_room(&job);
         let attempt = Attempt { shared: self.shared.clone(), job, lease, nudge };
-        let started = work.and_then(|work| attempt.start(work, wanted));
-        futures_util::FutureExt::map(attempt.attend(started), move |known| Event::Released {
-            id,
-            known,
-            had_room,
-        })
+        let started = work.filter(|_| wanted).and_then(|work| attempt.start(work, sense, tasks));
+        self.attend(Begun { id, attempt, started }, sense);
     }
 }
 

@@ -4,6 +4,7 @@
 //! only through [`Launcher`], so a simulation can run it unchanged.
 
 mod attempt;
+mod burst;
 mod claim;
 mod membership;
 mod relay;
@@ -18,7 +19,7 @@ use crate::model::{Identity, JobDef};
 use crate::store::StoreError;
 use scheduler::{Event, Scheduler};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -50,8 +51,8 @@ struct Shared {
     can_claim: AtomicBool,
     /// The epoch that has been opened for claims.
     opened: AtomicI64,
-    /// Until this moment, finishes keep out of the way of a burst of claims.
-    burst_until: AtomicI64,
+    /// How many attempts are storing their outcome.
+    finishing: AtomicUsize,
     draining: CancellationToken,
     aborting: CancellationToken,
     /// Pings on their way, which a drain gives a little time.
@@ -73,7 +74,7 @@ pub fn new(
         became_ready: CancellationToken::new(),
         can_claim: AtomicBool::new(false),
         opened: AtomicI64::new(0),
-        burst_until: AtomicI64::new(0),
+        finishing: AtomicUsize::new(0),
         draining: CancellationToken::new(),
         aborting: CancellationToken::new(),
         errands: TaskTracker::new(),

@@ -1,6 +1,7 @@
 //! The node's one loop. It never waits for the store or for a job: those run as tasks, and come
 //! back as events.
 
+use super::burst::Burst;
 use super::claim::{Batch, WithLocks};
 use super::membership::{Membership, Standing};
 use super::slots::{SlotId, Slots};
@@ -29,15 +30,13 @@ const MOST_REQUESTS: usize = 4;
 const RELAYED_AT_ONCE: usize = 64;
 /// How long a drained node tries to relay signals, send pings and say that it has left.
 const FAREWELL: Duration = Duration::from_secs(2);
-/// The store's time for one claim, generously. Finishes wait this long for each in a burst.
-const CLAIM_COST: Duration = Duration::from_micros(40);
 
 pub enum Event {
     /// Nothing but a reason to look at the shared state.
     Stirred,
     Reload(Workload),
     Pulsed(Result<(Receipt, Reply), StoreError>),
-    Answered(Batch, Result<(Receipt, Reply), StoreError>),
+    Answered(Box<Batch>, Result<(Receipt, Reply), StoreError>),
     AnsweredWithLocks(SlotId, Arc<JobDef>, WithLocks),
     Released {
         id: SlotId,
@@ -53,6 +52,7 @@ pub struct Scheduler {
     pub(super) workload: Workload,
     pub(super) membership: Membership,
     pub(super) slots: Slots,
+    pub(super) burst: Burst,
     /// Jobs that wait for this node to be allowed to claim.
     pub(super) parked: BTreeSet<SlotId>,
     /// Jobs that wait for room under `max_concurrent`.
@@ -65,7 +65,7 @@ pub struct Scheduler {
     pub(super) lock_requests: usize,
     pub(super) claimed_commands: usize,
     pub(super) stall_told: Time,
-    planned_for: Arc<Standing>,
+    pub(super) planned_for: Arc<Standing>,
     steady_since: Time,
     is_relaying: bool,
     pulse: Pulse,
@@ -96,6 +96,7 @@ impl Scheduler {
             workload: Workload::default(),
             membership: Membership::new(me),
             slots: Slots::default(),
+            burst: Burst::default(),
             parked: BTreeSet::new(),
             starved: VecDeque::new(),
             unrelayed: BTreeSet::new(),
@@ -127,16 +128,17 @@ impl Scheduler {
         let mut fatal = None;
         while !self.step(&session.sense()) {
             let has_work = self.can_send() && !self.slots.due.is_empty();
-            let wake_at =
-                session.when(self.slots.next_timer()).min(self.pulse.next_at).min(self.leaves_by);
+            let tick_at = session.when(self.slots.next_timer().min(self.next_prepared()));
+            let wake_at = self.burst_wake().min(self.pulse.next_at).min(self.leaves_by);
             // Lets requests go out and replies come in between batches.
             tokio::task::yield_now().await;
             let mut event = tokio::select! {
-                biased;
-                event = inbox.recv() => event,
-                () = std::future::ready(()), if has_work => None,
-                () = session.host.sleep_until(wake_at) => None,
-            };
+                           biased;
+                           event = inbox.recv() => event,
+                           () = std::future::ready(()), if has_work => None,
+                           () = session.host.sleep_until(wake_at) => None,
+            () = session.host.sleep_punctually_until(tick_at) => None,
+                       };
             while let Some(next) = event {
                 let frees_a_request = matches!(next, Event::Answered(..));
                 if let Event::Pulsed(Err(error @ StoreError::NewerFormat(_))) = &next {
@@ -153,7 +155,7 @@ impl Scheduler {
         fatal.map_or(Ok(()), Err)
     }
 
-    fn can_send(&self) -> bool {
+    pub(super) fn can_send(&self) -> bool {
         self.pulse.in_contact && self.requests < MOST_REQUESTS && self.lock_requests < BATCH
     }
 
@@ -164,6 +166,7 @@ impl Scheduler {
             || std::mem::replace(&mut self.steady_since, sense.steady_since) != sense.steady_since
         {
             self.steady_since = sense.steady_since;
+            self.drop_prepared();
             self.slots.refresh_all();
         }
         if self.shared.draining.is_cancelled() && self.membership.me.state == NodeState::Running {
@@ -172,17 +175,17 @@ impl Scheduler {
         }
         let waiting = self.slots.due.len();
         self.slots.fire_timers(sense.now);
-        if self.slots.due.len() > waiting + BATCH {
-            let burst =
-                CLAIM_COST * (self.slots.due.len() * self.planned_for.claimers.len()) as u32 / 3;
-            self.shared.burst_until.fetch_max((sense.moment + burst).0, Ordering::Relaxed);
-        }
+        self.expect_claims(self.slots.due.len() - waiting, sense.moment);
         let standing = self.membership.standing(sense).cloned();
         if let Some(standing) = &standing {
             self.stand(standing);
         }
+        self.ride_burst(sense);
         if self.can_send() && !self.slots.due.is_empty() {
-            self.send_batch();
+            let mut due = std::mem::take(&mut self.slots.due);
+            let batch = self.build_batch(&mut due, sense);
+            self.slots.due = due;
+            batch.into_iter().for_each(|batch| self.send(batch));
         }
         let is_settled = self.slots.due.is_empty() && self.requests == 0 && self.lock_requests == 0;
         if is_settled && self.pulse.in_contact && self.membership.me.reported != sense.epoch.id {
@@ -239,7 +242,10 @@ impl Scheduler {
             Event::Stirred => {}
             Event::Reload(workload) => self.carry(workload),
             Event::Pulsed(result) => self.pulsed(result),
-            Event::Answered(batch, result) => self.answered(batch, result),
+            Event::Answered(batch, result) => {
+                self.requests -= 1;
+                self.answered(*batch, result)
+            }
             Event::AnsweredWithLocks(id, job, result) => self.answered_with_locks(id, job, result),
             Event::Released { id, known, had_room } => {
                 if self.shared.draining.is_cancelled()
@@ -266,6 +272,7 @@ impl Scheduler {
     }
 
     fn carry(&mut self, workload: Workload) {
+        self.drop_prepared();
         let job_list = self.slots.carry(&workload, &self.shared.parts.identity.host);
         self.membership.carry(job_list);
         let me = &mut self.membership.me;

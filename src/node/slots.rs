@@ -63,6 +63,9 @@ impl Slots {
                 self.vacant.push(id);
             }
         }
+        let more = workload.jobs.len().saturating_sub(self.all.len());
+        self.all.reserve(more);
+        self.by_key.reserve(more);
         let mut list = 0u64;
         for job in &workload.jobs {
             let key = key::job(&job.name, (job.policy.scope == Scope::Node).then_some(host));
@@ -169,6 +172,25 @@ impl Slots {
 
     pub fn next_timer(&self) -> Time {
         self.timers.first_key_value().map_or(Time::NEVER, |(&at, _)| at)
+    }
+
+    /// How many jobs the next timer is for, at most.
+    pub fn next_crowd(&self) -> usize {
+        self.timers.first_key_value().map_or(0, |(_, ids)| ids.len())
+    }
+
+    /// Takes the jobs that `is_wanted` off the next timer, as if it had fired for them.
+    pub fn fire_early(&mut self, is_wanted: impl Fn(&Slot) -> bool) -> VecDeque<SlotId> {
+        let Some((&at, ids)) = self.timers.first_key_value() else { return VecDeque::new() };
+        let mut fired = VecDeque::new();
+        for &id in ids {
+            let slot = &mut self.all[id];
+            if slot.timer_at == at && is_wanted(slot) {
+                (slot.timer_at, slot.fresh) = (Time::NEVER, false);
+                fired.push_back(id);
+            }
+        }
+        fired
     }
 
     pub fn fire_timers(&mut self, now: Time) {

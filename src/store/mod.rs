@@ -92,7 +92,7 @@ pub struct Change {
     pub confirm: bool,
     /// This change and the next are made together or not at all.
     pub linked: bool,
-    /// At most 255. An empty body deletes the note.
+    /// An empty body deletes the note.
     pub notes: Vec<(String, Vec<u8>)>,
 }
 

@@ -47,7 +47,10 @@ fn a_name_outlasts_other_lines_and_its_own_schedule() {
 
 #[test]
 fn lines_that_differ_only_in_their_schedule_are_one_job() {
-    assert_eq!(all("0 1 * * * a\n0 2 * * * b\n0 3 * * * a", "schedule"), ["0 1 * * * + 0 3 * * *", "0 2 * * *"]);
+    assert_eq!(
+        all("0 1 * * * a\n0 2 * * * b\n0 3 * * * a", "schedule"),
+        ["0 1 * * * + 0 3 * * *", "0 2 * * *"]
+    );
 }
 
 #[test]

@@ -10,7 +10,7 @@ mod wire;
 
 use super::address::{Endpoint, Server};
 use super::on_failure::OnFailure;
-use super::{Facts, Lane, Look, Reply, Request, Row, Sight, Store, StoreError};
+use super::{Change, Facts, Lane, Look, Reply, Request, Row, Sight, Store, StoreError, Write};
 use crate::model::{FORMAT, Key};
 use crate::time::{MICROS_PER_SECOND, Time};
 use bytes::Buf;
@@ -28,6 +28,8 @@ const LONGEST_WAIT: Duration = Duration::from_millis(250);
 /// `WAIT` stalls its connection, so after one falls short it is left alone for this long.
 const WAIT_REST: Duration = Duration::from_secs(1);
 const LOOK_BATCH: usize = 2_000;
+/// Fewer are not worth a second round trip.
+const MANY_CHECKS: usize = 32;
 
 pub struct RedisStore {
     servers: Arc<Servers>,
@@ -56,7 +58,39 @@ impl RedisStore {
         })
     }
 
+    /// Reads cost Redis a quarter outside the script. That follows on the same connection, to show
+    /// that they were made in the request's epoch. `None` leaves the request to the script.
+    async fn check_versions(&self, request: &Request) -> Result<Option<Reply>, StoreError> {
+        let keys: Vec<&str> = request.changes.iter().map(|change| &*change.key).collect();
+        let mut read = cmd("HMGET");
+        read.arg(&self.keys[0]).arg(keys);
+        let mut sent = self.servers.send(request.lane, read).await?;
+        let bare = Request { changes: Vec::new(), ..*request };
+        let script = wire::command("EVALSHA", &self.script_hash, &self.keys, &bare);
+        let failure = OnFailure(Some(|| self.servers.forget(&sent.endpoint)));
+        let value = sent.connection.send_packed_command(&script).await;
+        failure.disarm();
+        let answer = value.ok().and_then(|value| wire::answer(value, request.tag));
+        Ok(answer.zip(wire::array(sent.value)).map(|(wire::Answer { reply, .. }, records)| {
+            let rows =
+                records.into_iter().map(|record| wire::row(wire::bytes(record)?)).enumerate();
+            let conflicts = rows.zip(&request.changes).filter(|((_, row), change)| {
+                reply.accepted && row.as_ref().map_or(0, |row| row.version) != change.expect
+            });
+            Reply { conflicts: conflicts.map(|(conflict, _)| conflict).collect(), ..reply }
+        }))
+    }
+
     async fn run_script(&self, request: Request) -> Result<Reply, StoreError> {
+        let only_checks = |change: &Change| {
+            change.write == Write::Nothing && change.notes.is_empty() && !change.linked
+        };
+        if request.changes.len() >= MANY_CHECKS
+            && request.changes.iter().all(only_checks)
+            && let Some(reply) = self.check_versions(&request).await?
+        {
+            return Ok(reply);
+        }
         let command = |verb, script| wire::command(verb, script, &self.keys, &request);
         let mut sent =
             self.servers.send(request.lane, command("EVALSHA", &self.script_hash)).await?;

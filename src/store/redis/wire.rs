@@ -3,7 +3,7 @@
 use super::super::{Reply, Request, Row, Write};
 use crate::model::{Epoch, FORMAT, Key};
 use crate::time::Time;
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use redis::{Cmd, Value};
 
 pub struct Answer {
@@ -26,32 +26,39 @@ pub fn command(verb: &str, script: &str, keys: &[String; 3], request: &Request) 
         announced_after,
         request.tag,
     ];
-    let mut terms = Vec::with_capacity(request.changes.len() * 10);
-    for change in &request.changes {
+    let changes = &request.changes;
+    let expected: Vec<_> = changes.iter().map(|change| change.expect.to_be_bytes()).collect();
+    let flags = changes.iter().map(|change| {
         let write = match change.write {
             Write::Nothing => 0,
             Write::Put(_) => 1,
             Write::Delete => 2,
         };
-        terms.put_i64(change.expect);
-        terms.put_u8(write | u8::from(change.announce) << 2 | u8::from(change.linked) << 3);
-        terms.put_u8(change.notes.len().try_into().expect("a change has at most 255 notes"));
-    }
-    let mut command =
-        Cmd::with_capacity(8 + request.changes.len() * 2, request.changes.len() * 192);
+        write | u8::from(change.announce) << 2 | u8::from(change.linked) << 3
+    });
+    let notes = (1u16..).zip(changes).flat_map(|(index, change)| {
+        change.notes.iter().map(move |(key, body)| (index.to_be_bytes(), key, body))
+    });
+    let (erased, written): (Vec<_>, Vec<_>) = notes.partition(|(.., body)| body.is_empty());
+    let mut command = Cmd::with_capacity(12 + changes.len() * 2, changes.len() * 224);
     // Lua's numbers are doubles, which hold integers exactly up to 2^53.
     let header = header.map(|number| number.clamp(-1, 1 << 53).to_be_bytes());
-    command.arg(verb).arg(script).arg(3).arg(keys).arg(header.as_flattened()).arg(terms);
-    for change in &request.changes {
+    command.arg(verb).arg(script).arg(3).arg(keys).arg(header.as_flattened());
+    command.arg(expected.as_flattened()).arg(flags.collect::<Vec<u8>>());
+    for notes in [&written, &erased] {
+        command.arg(notes.iter().flat_map(|(index, ..)| *index).collect::<Vec<u8>>());
+    }
+    for change in changes {
         command.arg(change.key.as_bytes());
     }
-    for change in &request.changes {
-        if let Write::Put(body) = &change.write {
-            command.arg(&body[..]);
-        }
-        for (key, body) in &change.notes {
-            command.arg(key).arg(body);
-        }
+    for change in changes {
+        command.arg(if let Write::Put(body) = &change.write { &body[..] } else { &[] });
+    }
+    for (_, key, body) in written {
+        command.arg(key).arg(body);
+    }
+    for (_, key, _) in erased {
+        command.arg(key);
     }
     command
 }
