@@ -99,6 +99,7 @@ async fn await_outcomes(
     let touches =
         |first: Time, last: Time| runs.iter().any(|&(from, to)| from <= last && first <= to);
     let (mut rows, mut next_entry) = (Vec::new(), job.record.history.end);
+    let began = std::time::Instant::now();
     loop {
         let job = operator.reread(job).await?;
         let new = operator.history_from(&job, next_entry).await?.into_iter().rev();
@@ -125,7 +126,7 @@ async fn await_outcomes(
         if pending.is_empty() {
             return Ok(rows);
         }
-        tokio::time::sleep(POLL_PERIOD).await;
+        tokio::time::sleep((began.elapsed() / 10).min(POLL_PERIOD)).await;
     }
 }
 

@@ -165,7 +165,9 @@ pub fn ca_pem(settings: &Settings) -> Checked<Option<Vec<u8>>> {
 
 fn http(setting: &Setting, store_secrets: &Redactor) -> Checked<HttpRequest> {
     let settings = match setting.value {
-        Value::Text(_) => Settings(vec![Setting { name: "url".into(), ..setting.clone() }]),
+        Value::Text(_) => {
+            Settings(smallvec::smallvec![Setting { name: "url".into(), ..setting.clone() }])
+        }
         _ => Settings::of(setting, HTTP_KEYS)?,
     };
     let mut redactor = store_secrets.clone();

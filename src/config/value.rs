@@ -219,9 +219,10 @@ impl Setting {
     }
 }
 
-/// The settings of one table, each under its proper name.
+/// The settings of one table, each under its proper name. Inline, so that a large list is one block
+/// of memory, which goes back to the system whole.
 #[derive(Clone, Debug, Default)]
-pub struct Settings(pub Vec<Setting>);
+pub struct Settings(pub smallvec::SmallVec<[Setting; 4]>);
 
 impl Settings {
     /// Names match in any letter case, and with `-` for `_`. A repeat must have the same value.

@@ -9,24 +9,27 @@ use futures_util::future::BoxFuture;
 use futures_util::task::AtomicWaker;
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::task::{self, Poll};
-use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
+/// What the work's task shares with the attempt that attends it.
 struct Leash {
     host: Arc<dyn Host>,
     kill_at: AtomicI64,
-    ended_at: OnceLock<Moment>,
-    waker: AtomicWaker,
-    cancellation: CancellationToken,
-}
-
-struct RunningFuture {
-    leash: Arc<Leash>,
-    exit: oneshot::Receiver<Exit>,
+    worker: AtomicWaker,
+    attendant: AtomicWaker,
+    state: Mutex<State>,
     output: Option<SharedOutput>,
 }
+
+enum State {
+    Running(CancellationToken),
+    Ended(Exit, Moment),
+}
+
+/// Reports for a task that is dropped before it has.
+struct Report(Arc<Leash>);
 
 pub fn call(
     host: &Arc<dyn Host>,
@@ -57,37 +60,55 @@ pub fn start(
     let leash = Arc::new(Leash {
         host: host.clone(),
         kill_at,
-        ended_at: OnceLock::new(),
-        waker: AtomicWaker::new(),
-        cancellation,
+        worker: AtomicWaker::new(),
+        attendant: AtomicWaker::new(),
+        state: Mutex::new(State::Running(cancellation.clone())),
+        output,
     });
-    let (report, exit) = oneshot::channel();
-    let running = Box::new(RunningFuture { leash: leash.clone(), exit, output });
+    let report = Report(leash.clone());
     let task = async move {
-        let is_late = leash.host.now() >= limits.start_by || leash.cancellation.is_cancelled();
-        let exit = if is_late { Exit::NotStarted } else { leash.run(work).await };
-        leash.ended_at.get_or_init(|| leash.host.now());
-        let _ = report.send(exit);
+        let leash = &report.0;
+        let is_late = leash.host.now() >= limits.start_by || cancellation.is_cancelled();
+        leash.end(if is_late { Exit::NotStarted } else { leash.run(work, &cancellation).await });
     };
-    (running, Box::pin(task))
+    (Box::new(leash), Box::pin(task))
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        if matches!(*self.0.state.lock().unwrap(), State::Running(_)) {
+            self.0.end(Exit::Unanswered { reason: "the handler's runtime shut down".into() });
+        }
+    }
 }
 
 impl Leash {
-    async fn run(&self, work: impl Future<Output = Exit>) -> Exit {
+    fn end(&self, exit: Exit) {
+        *self.state.lock().unwrap() = State::Ended(exit, self.host.now());
+        // The waker would keep the ended task's memory.
+        self.worker.take();
+        self.attendant.wake();
+    }
+
+    async fn run(
+        &self,
+        work: impl Future<Output = Exit>,
+        cancellation: &CancellationToken,
+    ) -> Exit {
         let mut work = std::pin::pin!(AssertUnwindSafe(work).catch_unwind());
         let result = std::future::poll_fn(|cx| {
-            self.waker.register(cx.waker());
+            self.worker.register(cx.waker());
             // Checked on every poll: after a freeze, the work must not get one more step.
             if self.host.now() >= Moment(self.kill_at.load(Ordering::SeqCst)) {
-                self.cancellation.cancel();
+                cancellation.cancel();
                 return Poll::Ready(None);
             }
             work.as_mut().poll(cx).map(Some)
         });
         match result.await {
             Some(Ok(Exit::Fenced)) => Exit::Fenced,
-            Some(Ok(exit)) if !self.cancellation.is_cancelled() => exit,
-            Some(Err(panic)) if !self.cancellation.is_cancelled() => {
+            Some(Ok(exit)) if !cancellation.is_cancelled() => exit,
+            Some(Err(panic)) if !cancellation.is_cancelled() => {
                 let text = panic
                     .downcast_ref::<String>()
                     .map(String::as_str)
@@ -99,25 +120,35 @@ impl Leash {
     }
 }
 
-impl Running for RunningFuture {
+impl Running for Arc<Leash> {
     fn limit(&mut self, limits: Limits) {
-        let (leash, now) = (&self.leash, self.leash.host.now());
-        leash.kill_at.store(limits.kill_at.0, Ordering::SeqCst);
-        if now >= limits.stop_at {
-            leash.cancellation.cancel();
+        let now = self.host.now();
+        self.kill_at.store(limits.kill_at.0, Ordering::SeqCst);
+        if let State::Running(cancellation) = &*self.state.lock().unwrap()
+            && now >= limits.stop_at
+        {
+            cancellation.cancel();
         }
         if now >= limits.kill_at {
-            leash.waker.wake();
+            self.worker.wake();
         }
     }
 
     fn poll_exit(&mut self, cx: &mut task::Context) -> Poll<Exit> {
-        let dropped = |_| Exit::Unanswered { reason: "the handler's runtime shut down".into() };
-        self.exit.poll_unpin(cx).map(|exit| exit.unwrap_or_else(dropped))
+        match &mut *self.state.lock().unwrap() {
+            State::Ended(exit, _) => Poll::Ready(std::mem::replace(exit, Exit::NotStarted)),
+            State::Running(_) => {
+                self.attendant.register(cx.waker());
+                Poll::Pending
+            }
+        }
     }
 
     fn ended_at(&self) -> Option<Moment> {
-        self.leash.ended_at.get().copied()
+        match *self.state.lock().unwrap() {
+            State::Ended(_, at) => Some(at),
+            State::Running(_) => None,
+        }
     }
 
     fn output(&self) -> Option<&SharedOutput> {

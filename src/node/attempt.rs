@@ -127,6 +127,7 @@ impl Attempt {
         let output = started.running.output().map(|output| output.lock().unwrap().snapshot(token));
         drop(started);
         let output = output.filter(|output| output.size() > 0).map(|output| model::encode(&output));
+        super::spawns::await_company(&self.shared).await;
         self.shared.finishing.fetch_add(1, Ordering::Relaxed);
         Box::pin(self.finish(ending, output)).await;
         self.shared.finishing.fetch_sub(1, Ordering::Relaxed);

@@ -32,7 +32,8 @@ pub struct Burst {
     prepared: VecDeque<Batch>,
     /// Until then the cluster is busy with claims.
     until: Moment,
-    unattended: VecDeque<Begun>,
+    /// In parts, since one block of this size would fragment the heap.
+    unattended: VecDeque<Vec<Begun>>,
     /// The earliest moment at which one of `unattended` needs attention.
     attend_by: Option<Moment>,
 }
@@ -82,10 +83,10 @@ impl Scheduler {
             self.burst.unbuilt = unbuilt;
         }
         if self.attend_at() <= sense.moment {
-            (0..BATCH).map_while(|_| self.burst.unattended.pop_front()).for_each(spawn_attendant);
+            self.burst.unattended.pop_front().into_iter().flatten().for_each(spawn_attendant);
         }
         if self.burst.unattended.is_empty() {
-            (self.burst.unattended, self.burst.attend_by) = Default::default();
+            self.burst.attend_by = None;
         }
     }
 
@@ -119,10 +120,18 @@ impl Scheduler {
         if !is_handler || (sense.moment >= burst.until && burst.unattended.is_empty()) {
             return spawn_attendant(begun);
         }
+        // If this node's claims take longer than expected, so will those of the others.
+        let late = sense.now.since(burst.tick);
+        if late < LONGEST_LEAD && sense.moment < burst.until {
+            burst.until = burst.until.max(sense.moment + late / 2);
+        }
         let slack = (job.policy.lease / 10).min(job.policy.timeout.unwrap_or(Duration::MAX));
         let by = begun.attempt.lease.renew_at.min(sense.moment + slack);
         burst.attend_by = Some(burst.attend_by.map_or(by, |earliest| earliest.min(by)));
-        burst.unattended.push_back(begun);
+        match burst.unattended.back_mut().filter(|part| part.len() < BATCH) {
+            Some(part) => part.push(begun),
+            None => burst.unattended.push_back(vec![begun]),
+        }
     }
 
     fn prepare_at(&self) -> Moment {

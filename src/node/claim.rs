@@ -21,9 +21,6 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-/// A node claims no more commands than this ahead of spawning them. The rest stay open to others.
-const LONGEST_BACKLOG: usize = 128;
-const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_millis(100);
 const LOCK_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(25)..=Duration::from_millis(500);
@@ -144,10 +141,16 @@ impl Scheduler {
             self.parked.insert(id);
             return None;
         };
+        let is_command = matches!(job.action, Action::Command(_));
+        if is_command && self.spawns.room(&self.shared) == 0 {
+            self.spawns
+                .waiting
+                .extend((!std::mem::replace(&mut slot.awaits_spawn, true)).then_some(id));
+            return None;
+        }
         if !slot.fresh && !slot.leads {
             return ask(slot.known.check(), None, Vec::new());
         }
-        let is_command = matches!(job.action, Action::Command(_));
         let mut draft = slot
             .known
             .draft()
@@ -164,15 +167,6 @@ impl Scheduler {
         let has_room =
             self.running < self.workload.max_concurrent.unwrap_or(usize::MAX) || !takes_room(&job);
         match next {
-            Ok(_)
-                if has_room
-                    && is_command
-                    && self.claimed_commands + self.shared.parts.launcher.backlog()
-                        >= LONGEST_BACKLOG =>
-            {
-                self.slots.retry(id, sense.now + BACKLOG_PAUSE);
-                return None;
-            }
             Ok(index) if has_room && job.policy.locks.is_empty() => {
                 let work = plan::grant(
                     &mut draft,
@@ -183,7 +177,7 @@ impl Scheduler {
                     &self.shared.parts.identity.node,
                 );
                 self.running += usize::from(takes_room(&job));
-                self.claimed_commands += usize::from(is_command);
+                self.spawns.claimed += usize::from(is_command);
                 let news = std::mem::take(&mut draft.news);
                 return ask(slot.known.change(&draft), Some(work), news);
             }
@@ -235,7 +229,7 @@ impl Scheduler {
         {
             let slot = &mut self.slots.all[id];
             let length = job.policy.lease;
-            self.claimed_commands -=
+            self.spawns.claimed -=
                 usize::from(claimed.is_some() && matches!(job.action, Action::Command(_)));
             let had_room = claimed.is_some() && takes_room(&job);
             slot.fresh = result.is_ok();

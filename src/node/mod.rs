@@ -11,6 +11,7 @@ mod relay;
 mod report;
 mod scheduler;
 mod slots;
+mod spawns;
 
 use crate::handler::Launcher;
 use crate::host::Host;

@@ -5,6 +5,7 @@ use super::burst::Burst;
 use super::claim::{Batch, WithLocks};
 use super::membership::{Membership, Standing};
 use super::slots::{SlotId, Slots};
+use super::spawns::Spawns;
 use super::{Shared, Workload, relay};
 use crate::lease::{Known, PATIENCE, Receipt, Sense, sweep};
 use crate::model::{JobDef, Key, NodeState, Presence};
@@ -63,7 +64,7 @@ pub struct Scheduler {
     pub(super) holders: usize,
     pub(super) requests: usize,
     pub(super) lock_requests: usize,
-    pub(super) claimed_commands: usize,
+    pub(super) spawns: Spawns,
     pub(super) stall_told: Time,
     pub(super) planned_for: Arc<Standing>,
     steady_since: Time,
@@ -104,7 +105,7 @@ impl Scheduler {
             holders: 0,
             requests: 0,
             lock_requests: 0,
-            claimed_commands: 0,
+            spawns: Spawns::default(),
             stall_told: Time::default(),
             planned_for: Arc::default(),
             steady_since: Time::default(),
@@ -129,7 +130,11 @@ impl Scheduler {
         while !self.step(&session.sense()) {
             let has_work = self.can_send() && !self.slots.due.is_empty();
             let tick_at = session.when(self.slots.next_timer().min(self.next_prepared()));
-            let wake_at = self.burst_wake().min(self.pulse.next_at).min(self.leaves_by);
+            let wake_at = self
+                .burst_wake()
+                .min(self.spawns.wake_at(&self.shared))
+                .min(self.pulse.next_at)
+                .min(self.leaves_by);
             // Lets requests go out and replies come in between batches.
             tokio::task::yield_now().await;
             let mut event = tokio::select! {
@@ -181,6 +186,7 @@ impl Scheduler {
             self.stand(standing);
         }
         self.ride_burst(sense);
+        self.spawns.admit(&self.shared, &mut self.slots);
         if self.can_send() && !self.slots.due.is_empty() {
             let mut due = std::mem::take(&mut self.slots.due);
             let batch = self.build_batch(&mut due, sense);

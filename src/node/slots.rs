@@ -33,6 +33,7 @@ pub struct Slot {
     pub queued: bool,
     pub in_flight: bool,
     pub starved: bool,
+    pub awaits_spawn: bool,
     /// A change was announced that `known` may lack.
     pub stirred: bool,
     /// Set while a task holds or gives back the job's lease. It makes the task read the record.
@@ -56,7 +57,11 @@ impl Slots {
     /// Replaces the jobs, keeping what is known of those that stay. Returns a hash of the list.
     pub fn carry(&mut self, workload: &Workload, host: &str) -> u64 {
         for (id, slot) in self.all.iter_mut().enumerate() {
-            let is_idle = !slot.in_flight && !slot.queued && !slot.starved && slot.holder.is_none();
+            let is_idle = !slot.in_flight
+                && !slot.queued
+                && !slot.starved
+                && !slot.awaits_spawn
+                && slot.holder.is_none();
             if slot.job.take().is_none() && is_idle && self.by_key.get(&slot.known.key) == Some(&id)
             {
                 self.by_key.remove(&slot.known.key);
@@ -91,6 +96,7 @@ impl Slots {
             queued: false,
             in_flight: false,
             starved: false,
+            awaits_spawn: false,
             stirred: false,
             holder: None,
             returned: None,
