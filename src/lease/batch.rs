@@ -2,7 +2,6 @@
 //! whatever has queued up by the time that a request can be sent.
 
 use super::{Receipt, Session, Terms};
-use crate::model::Key;
 use crate::store::{BATCH, Change, Lane, Row, StoreError, Write};
 use crate::time::{Moment, Time};
 use std::collections::{HashSet, VecDeque};
@@ -25,9 +24,14 @@ struct Submission {
     outcome: oneshot::Sender<Outcome>,
 }
 
-/// A request that hangs must not hold up the renewal of a shorter lease.
-fn most_senders(lane: Lane) -> usize {
-    if lane == Lane::Renew { 64 } else { 3 }
+fn most_senders(lane: Lane, waiting: usize) -> usize {
+    match lane {
+        // A request that hangs must not hold up the renewal of a shorter lease.
+        Lane::Renew => 64,
+        // A request costs the store as much as twenty changes, so a few wait for the one in flight.
+        _ if waiting < BATCH / 2 => 1,
+        _ => 3,
+    }
 }
 
 impl Session {
@@ -49,7 +53,7 @@ impl Session {
     }
 
     fn add_sender(self: &Arc<Self>, lane: Lane, queue: &mut Queue) {
-        if !queue.starting && queue.senders < most_senders(lane) {
+        if !queue.starting && queue.senders < most_senders(lane, queue.waiting.len()) {
             (queue.starting, queue.senders) = (true, queue.senders + 1);
             self.host.spawn(Box::pin(self.clone().send_batches(lane)));
         }
@@ -87,7 +91,9 @@ impl Session {
         let mut terms =
             Terms { epoch: sense.epoch.id, not_before: Time::default(), deadline: Moment::NEVER };
         let (mut batch, mut later, mut size) = (Vec::new(), Vec::new(), 0);
-        let mut written: HashSet<Key> = HashSet::new();
+        // By hash: a collision only puts a write off.
+        let mut written = HashSet::with_capacity(queue.waiting.len().min(BATCH));
+        let hash = |change: &Change| xxhash_rust::xxh3::xxh3_64(change.key.as_bytes());
         while size < BATCH
             && let Some(submission) = queue.waiting.pop_front()
         {
@@ -99,10 +105,10 @@ impl Session {
                     .send(Err(StoreError::Unavailable("the store did not answer in time".into())));
             } else if submission.terms.epoch != terms.epoch {
                 let _ = submission.outcome.send(Err(StoreError::Void));
-            } else if writes && changes.iter().any(|change| written.contains(&change.key)) {
+            } else if writes && changes.iter().any(|change| written.contains(&hash(change))) {
                 later.push(submission);
             } else if !submission.outcome.is_closed() {
-                written.extend(changes.iter().filter(|_| writes).map(|change| change.key.clone()));
+                written.extend(changes.iter().filter(|_| writes).map(hash));
                 terms.not_before = terms.not_before.max(submission.terms.not_before);
                 terms.deadline = terms.deadline.min(submission.terms.deadline);
                 size += changes.len();
