@@ -39,6 +39,8 @@ pub struct Lease {
     pub renew_at: Moment,
     /// Until then, a claim that got no reply may still arrive at the store.
     claim_void_at: Moment,
+    /// A release got no reply, and may have been made.
+    release_unanswered: bool,
 }
 
 impl Lease {
@@ -75,6 +77,7 @@ impl Lease {
             trusted_until: Moment::default(),
             renew_at: Moment::NEVER,
             claim_void_at: deadline + LEAST_PATIENCE,
+            release_unanswered: false,
         }
     }
 
@@ -133,16 +136,38 @@ impl Lease {
         }
     }
 
-    /// Stores `free`, which must compare the owner id, and repeats it until the store confirms it
-    /// or `give_up` completes. `None` is unconfirmed, and the lease is then left to expire.
+    /// Stores `free`, which must compare the owner id. `None` if it has to be tried again.
+    pub async fn try_release(
+        &mut self,
+        free: impl FnMut(&mut [Draft], &Sense) -> Settled,
+    ) -> Option<Settled> {
+        let host = &self.session.host;
+        let deadline = host.now() + claim_patience(self.length) / 2;
+        match self.session.update(Lane::Finish, &mut self.records, deadline, free).await {
+            Ok((Settled::NotOwner, receipt)) if receipt.sent < self.claim_void_at => None,
+            // While the lease was trusted, only an earlier try can have freed it.
+            Ok((Settled::NotOwner, _))
+                if self.release_unanswered && host.now() < self.trusted_until =>
+            {
+                Some(Settled::Released)
+            }
+            Ok((settled, _)) => Some(settled),
+            Err(error) => {
+                self.release_unanswered |= matches!(error, StoreError::Unknown(_));
+                None
+            }
+        }
+    }
+
+    /// Tries until the store confirms it or `give_up` completes. `None` is unconfirmed, and the
+    /// lease is then left to expire.
     pub async fn release(
         &mut self,
         mut free: impl FnMut(&mut [Draft], &Sense) -> Settled,
         give_up: impl Future<Output = ()>,
     ) -> Option<Settled> {
-        let session = self.session.clone();
-        let expired_at = session.host.now() + self.length;
-        let (mut unanswered, mut counted) = (false, false);
+        let host = self.session.host.clone();
+        let (expired_at, mut counted) = (self.claim_void_at.max(host.now() + self.length), false);
         let mut count_unconfirmed = || {
             if !std::mem::replace(&mut counted, true) {
                 counter!("solocron_releases_unconfirmed_total").increment(1);
@@ -150,27 +175,14 @@ impl Lease {
         };
         let tries = async {
             loop {
-                let now = session.host.now();
-                let deadline = now + claim_patience(self.length) / 2;
-                match session.update(Lane::Finish, &mut self.records, deadline, &mut free).await {
-                    Ok((Settled::NotOwner, receipt)) if receipt.sent < self.claim_void_at => {
-                        session.host.sleep_until(self.claim_void_at.min(now + LONGEST_PAUSE)).await;
-                    }
-                    // While the lease was trusted, only an earlier try can have freed it.
-                    Ok((Settled::NotOwner, _))
-                        if unanswered && session.host.now() < self.trusted_until =>
-                    {
-                        return Settled::Released;
-                    }
-                    Ok((settled, _)) => return settled,
-                    Err(error) => {
-                        unanswered |= matches!(error, StoreError::Unknown(_));
-                        if now > expired_at {
-                            count_unconfirmed();
-                        }
-                        session.host.sleep_until(now + LONGEST_PAUSE.min(self.length / 10)).await;
-                    }
+                let now = host.now();
+                if let Some(settled) = self.try_release(&mut free).await {
+                    return settled;
                 }
+                if now > expired_at {
+                    count_unconfirmed();
+                }
+                host.sleep_until(now + LONGEST_PAUSE.min(self.length / 10)).await;
             }
         };
         let settled = tokio::select! {

@@ -1,7 +1,7 @@
-//! Taking locks. It runs as a task on the keeper's thread, so a caller that gives up leaves no
-//! claim without a cleanup.
+//! Taking locks. Whatever a caller gives up on is finished on the keeper's thread, so no claim is
+//! left without a cleanup.
 
-use super::guard::{self, Hold};
+use super::hold::{self, Hold, finish_anyway};
 use super::{Client, LockError, Wanted};
 use crate::lease::{Known, Lease, Sense, claim_patience, sweep};
 use crate::model::{Held, Work, key};
@@ -31,6 +31,12 @@ enum Decision {
     NewEpoch(Moment),
 }
 
+enum Setback {
+    /// With the number of waiters ahead.
+    Refused(LockError, usize),
+    NewEpoch(Moment),
+}
+
 struct Acquisition {
     client: Arc<Client>,
     wanted: Wanted,
@@ -46,12 +52,11 @@ struct Acquisition {
 }
 
 pub async fn acquire(client: Arc<Client>, wanted: Wanted) -> Result<Arc<Hold>, LockError> {
-    let (answer, answered) = oneshot::channel();
     let host = client.session.host.clone();
     let (asked_at, turn_id) = (host.now(), host.random());
     let records = wanted.names.iter().map(|name| Known::absent(key::lock(name))).collect();
     let gives_up_at = asked_at + wanted.wait;
-    let acquisition = Acquisition {
+    let mut acquisition = Acquisition {
         client,
         wanted,
         records,
@@ -62,38 +67,63 @@ pub async fn acquire(client: Arc<Client>, wanted: Wanted) -> Result<Arc<Hold>, L
         unknown_owners: Vec::new(),
         was_blocked: false,
     };
-    host.spawn(Box::pin(acquisition.run(answer)));
+    // The first try mostly succeeds, and is quicker in the caller's own task.
+    let first = async move {
+        match acquisition.try_once().await {
+            Ok(lease) => Ok(acquisition.conclude(Ok(lease))),
+            Err(setback) => Err(Box::new((acquisition, setback))),
+        }
+    };
+    let (acquisition, setback) = match finish_anyway(&host, first).await {
+        Ok(concluded) => return concluded,
+        Err(unfinished) => *unfinished,
+    };
+    let (answer, answered) = oneshot::channel();
+    host.spawn(Box::pin(acquisition.go_on(setback, answer)));
     answered.await.expect("the task answers before it ends")
 }
 
 impl Acquisition {
-    async fn run(mut self, mut answer: Answer) {
-        let session = self.client.session.clone();
+    async fn go_on(mut self, mut setback: Setback, mut answer: Answer) {
+        let host = self.client.session.host.clone();
         let result = loop {
-            let (error, waiters_ahead) = match self.try_once().await {
-                Ok(Some(lease)) => break Ok(lease),
-                Ok(None) if answer.is_closed() => return,
-                Ok(None) => continue,
-                Err(failure) => failure,
+            let now = host.now();
+            let next_try = match setback {
+                Setback::NewEpoch(until) => until,
+                Setback::Refused(error, _) if now >= self.gives_up_at => break Err(error),
+                Setback::Refused(error, ahead) => {
+                    self.gives_up_at.min(now + self.pause(&error, ahead))
+                }
             };
-            let now = session.host.now();
-            if now >= self.gives_up_at {
-                break Err(error);
-            }
-            // The next in line looks often, and nobody looks much more often than is worth it.
-            let pause = (now.since(self.asked_at) / 50).clamp(*PAUSES.start(), *PAUSES.end() / 5)
-                * (1 + waiters_ahead as u32);
-            let pause = if matches!(error, LockError::Held { .. }) {
-                pause.min(*PAUSES.end())
-            } else {
-                *PAUSES.end()
-            };
-            let jittered = pause.mul_f64(0.5 + (session.host.random() % 500) as f64 / 1_000.0);
             tokio::select! {
-                () = session.host.sleep_until(self.gives_up_at.min(now + jittered)) => {}
+                () = host.sleep_until(next_try) => {}
                 () = answer.closed() => return self.leave_line().await,
             }
+            match self.try_once().await {
+                Ok(lease) => break Ok(lease),
+                Err(next) => setback = next,
+            }
         };
+        // If nobody is listening any more, the hold is dropped here, which releases it.
+        let _ = answer.send(self.conclude(result));
+    }
+
+    fn pause(&self, error: &LockError, waiters_ahead: usize) -> Duration {
+        let host = &self.client.session.host;
+        // The next in line looks often, and nobody looks much more often than is worth it.
+        let pause = (host.now().since(self.asked_at) / 50)
+            .clamp(*PAUSES.start(), *PAUSES.end() / 5)
+            * (1 + waiters_ahead as u32);
+        let pause = if matches!(error, LockError::Held { .. }) {
+            pause.min(*PAUSES.end())
+        } else {
+            *PAUSES.end()
+        };
+        pause.mul_f64(0.5 + (host.random() % 500) as f64 / 1_000.0)
+    }
+
+    fn conclude(self, result: Result<Lease, LockError>) -> Result<Arc<Hold>, LockError> {
+        let session = &self.client.session;
         let label = match &result {
             Ok(_) => "acquired",
             Err(LockError::Held { .. }) => "held",
@@ -102,20 +132,10 @@ impl Acquisition {
         counter!("solocron_lock_acquisitions_total", "result" => label).increment(1);
         histogram!("solocron_lock_wait_seconds").record(session.host.now().since(self.asked_at));
         self.sweep_if_due();
-        match result {
-            Ok(lease) => {
-                let (hold, keeper) =
-                    guard::hold(session, self.wanted.names, lease, self.wanted.max_hold);
-                // If nobody is listening any more, the hold is dropped here, which releases it.
-                let _ = answer.send(Ok(hold));
-                keeper.await;
-            }
-            Err(error) => drop(answer.send(Err(error))),
-        }
+        result.map(|lease| Hold::new(&self.client, self.wanted.names, lease, self.wanted.max_hold))
     }
 
-    /// `Ok(None)` has waited out a new epoch. An error comes with the number of waiters ahead.
-    async fn try_once(&mut self) -> Result<Option<Lease>, (LockError, usize)> {
+    async fn try_once(&mut self) -> Result<Lease, Setback> {
         let (session, length) = (self.client.session.clone(), self.wanted.lease);
         let (owner, deadline) =
             (session.host.new_id(), session.host.now() + claim_patience(length));
@@ -129,7 +149,7 @@ impl Acquisition {
             Ok((Decision::Taken { expires }, receipt)) => {
                 let lease = Lease::granted(&session, owner, length, records, expires, &receipt);
                 if lease.trusted_until.since(session.host.now()) >= length / 2 {
-                    return Ok(Some(lease));
+                    return Ok(lease);
                 }
                 (
                     lease,
@@ -142,7 +162,7 @@ impl Acquisition {
                 if !std::mem::replace(&mut self.was_blocked, true) {
                     self.client.note_contention(&name);
                 }
-                return Err((
+                return Err(Setback::Refused(
                     LockError::Held { name, holder: blocked.holder },
                     blocked.waiters_ahead,
                 ));
@@ -155,21 +175,20 @@ impl Acquisition {
                     format_duration(wait)
                 );
                 self.gives_up_at = self.gives_up_at + wait;
-                session.host.sleep_until(until).await;
-                return Ok(None);
+                return Err(Setback::NewEpoch(until));
             }
             Err(error @ StoreError::Unknown(_)) => {
                 (Lease::unknown(&session, owner, length, records, deadline), error)
             }
             Err(error) => {
                 self.records = records;
-                return Err((LockError::Unknown(error), 0));
+                return Err(Setback::Refused(LockError::Unknown(error), 0));
             }
         };
         self.records = lease.records.clone();
         self.unknown_owners.push(owner);
-        session.host.spawn(Box::pin(async move { _ = guard::release(lease).await }));
-        Err((LockError::Unknown(error), 0))
+        session.host.spawn(Box::pin(async move { _ = hold::release(lease).await }));
+        Err(Setback::Refused(LockError::Unknown(error), 0))
     }
 
     fn decide(&mut self, drafts: &mut [Draft], sense: &Sense, owner: Uuid) -> Decision {
@@ -226,10 +245,10 @@ impl Acquisition {
     }
 
     fn sweep_if_due(&self) {
-        let (session, mut sweep_at) =
-            (self.client.session.clone(), self.client.sweep_at.lock().unwrap());
-        if session.host.now() >= *sweep_at {
-            *sweep_at = session.host.now() + SWEEP_PERIOD;
+        let (session, mut sweep_at) = (&self.client.session, self.client.sweep_at.lock().unwrap());
+        if self.asked_at >= *sweep_at {
+            *sweep_at = self.asked_at + SWEEP_PERIOD;
+            let session = session.clone();
             self.client
                 .session
                 .host

@@ -5,6 +5,7 @@
 
 mod acquire;
 mod guard;
+mod hold;
 
 pub use guard::{Guard, Release};
 
@@ -14,7 +15,7 @@ use crate::lease::Session;
 use crate::model::key;
 use crate::store::StoreError;
 use crate::time::Moment;
-use guard::Hold;
+use hold::Hold;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
@@ -48,6 +49,8 @@ struct Client {
     /// How often each name was found held, roughly: counts are halved when there are too many names.
     contention: Mutex<HashMap<String, u64>>,
     sweep_at: Mutex<Moment>,
+    /// Holds that have no task yet to renew them.
+    young: Mutex<Vec<Weak<hold::Trust>>>,
 }
 
 /// One party that may take a lock again while it holds it. Clones are the same party.
@@ -120,7 +123,13 @@ impl Locks {
         let sweep_at = session.host.now()
             + acquire::SWEEP_PERIOD * u32::from(!session.host.random().is_multiple_of(100));
         let (name, sweep_at) = (crate::os::process_name(), Mutex::new(sweep_at));
-        Ok(Locks(Arc::new(Client { session, name, contention: Mutex::default(), sweep_at })))
+        Ok(Locks(Arc::new(Client {
+            session,
+            name,
+            contention: Mutex::default(),
+            sweep_at,
+            young: Mutex::default(),
+        })))
     }
 
     /// Asks for one lock, as a party of its own.

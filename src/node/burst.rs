@@ -18,6 +18,7 @@ use std::time::Duration;
 
 /// The time to allow for building one claim, and then for getting it granted.
 const CLAIM_COST: Duration = Duration::from_micros(12);
+const SHORTEST_LEAD: Duration = Duration::from_millis(4);
 /// Building starts no sooner, so that little can change meanwhile.
 const LONGEST_LEAD: Duration = Duration::from_millis(500);
 /// No more attempts are attended while this many are storing outcomes, which bounds memory.
@@ -91,7 +92,10 @@ impl Scheduler {
     }
 
     fn send_prepared(&mut self, sense: &Sense) {
-        self.expect_claims(self.burst.prepared.len() * BATCH, sense.moment);
+        self.expect_claims(
+            self.burst.prepared.len() * BATCH,
+            self.shared.parts.session.when(self.burst.tick),
+        );
         std::mem::take(&mut self.burst.unbuilt).into_iter().for_each(|id| self.slots.enqueue(id));
         while self.can_send()
             && let Some(batch) = self.burst.prepared.pop_front()
@@ -137,10 +141,11 @@ impl Scheduler {
     fn prepare_at(&self) -> Moment {
         let (tick, crowd) = (self.slots.next_timer(), self.slots.next_crowd());
         let is_busy = !(self.burst.prepared.is_empty() && self.burst.unbuilt.is_empty());
-        if crowd < BATCH / 4 || tick == self.burst.tick || is_busy {
+        if crowd == 0 || tick == self.burst.tick || is_busy {
             return Moment::NEVER;
         }
-        self.shared.parts.session.when(tick) - LONGEST_LEAD.min(CLAIM_COST * crowd as u32)
+        self.shared.parts.session.when(tick)
+            - LONGEST_LEAD.min(SHORTEST_LEAD + CLAIM_COST * crowd as u32)
     }
 
     fn attend_at(&self) -> Moment {

@@ -137,3 +137,32 @@ pub(super) fn record_lost(draft: &mut Draft, job: &JobDef, now: Time) {
         draft.stand_in(job, ticks.entry(Outcome::Interrupted, OUTCOMES_LOST, now));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Owed, Signal, Work};
+
+    #[test]
+    fn a_merge_keeps_the_ticks_that_only_the_losing_copy_owed() {
+        let owed =
+            |tick| Owed { work: Work::first(Time(tick)), not_before: Time(tick), through: None };
+        let kept = Record { cursor: Time(20), ..Record::default() };
+        let other =
+            Record { cursor: Time(24), owed: vec![owed(20), owed(24)], ..Record::default() };
+        let merged = merge(kept, &other);
+        assert_eq!((merged.cursor, merged.owed, merged.lost), (Time(24), vec![owed(24)], None));
+    }
+
+    #[test]
+    fn a_restored_job_tells_its_dependants_again() {
+        let entry = Box::new(super::super::draft::Ticks::one(Time(20)).entry(
+            Outcome::Succeeded,
+            "",
+            Time(21),
+        ));
+        let relayed = vec![("b".to_owned(), Signal::Ended { job: "a".into(), entry })];
+        let survivor = Record { relayed: relayed.clone(), ..Record::default() };
+        assert_eq!(restore(survivor, &Record::default()).outbox, relayed);
+    }
+}

@@ -210,6 +210,21 @@ async fn the_largest_batch_fits(url: &str) {
     assert_eq!(client.look(Look::Notes(vec!["511-19".into()])).await.len(), 1);
 }
 
+async fn many_checks_read_what_has_changed(url: &str) {
+    let client = Client::new(url, "checks").await;
+    let stamp = client.send(vec![put("1", 0, b"same"), put("2", 0, b"new")]).await.stamp;
+    let check = |number: usize| Change {
+        key: number.to_string().into(),
+        expect: if number % 98 == 1 { stamp } else { 0 },
+        ..Change::default()
+    };
+    let request = client.request((0..100).map(check).collect());
+    let reply = client.store.exchange(request.clone()).await.unwrap();
+    assert_eq!(reply.conflicts, [(2, Some(row(stamp, b"new"))), (99, None)]);
+    let void = client.store.exchange(Request { not_after: Time(1), ..request }).await.unwrap();
+    assert!(!void.accepted && void.conflicts.is_empty());
+}
+
 async fn of_many_racers_one_wins(url: &str) {
     let racers = futures_util::future::join_all((0..10).map(|_| Client::new(url, "race"))).await;
     let replies = futures_util::future::join_all(
@@ -296,6 +311,7 @@ async fn conforms(url: &str, raise_format: impl FnOnce()) {
     announcements_are_read_from_a_stamp_on(url).await;
     names_are_only_text(url).await;
     the_largest_batch_fits(url).await;
+    many_checks_read_what_has_changed(url).await;
     a_stale_owner_can_neither_renew_nor_release(url).await;
     a_sweep_deletes_only_abandoned_locks(url).await;
 

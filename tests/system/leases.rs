@@ -314,3 +314,24 @@ fn two_thousand_commands_due_together_are_all_run_and_no_lease_is_lost() {
     );
     assert_eq!(total("solocron_leases_lost_total"), 0.0);
 }
+
+#[test]
+fn the_reply_to_one_claim_never_passes_for_that_to_another() {
+    let (redis, postgres) = (Redis::start(), crate::support::postgres::Postgres::start());
+    let proxies = [Proxy::to(redis.port), Proxy::to(postgres.port)];
+    let urls =
+        [proxies[0].redis_url(), crate::support::postgres::Postgres::url_at(proxies[1].port)];
+    for (proxy, url) in proxies.iter().zip(urls) {
+        // Claims follow each other closely, on one connection.
+        let names = ["a", "b", "c", "d", "e", "f"];
+        let jobs = names.map(|name| {
+            job(name, "@every 1s", "./work.sh 0", "catch_up = 'all'\njitter = '900ms'")
+        });
+        let rig = Rig::new(&url, &jobs.concat());
+        let node = rig.node("0");
+        proxy.trap(is_claim, Fault::DropReply);
+        node.await_log("not the one to this request");
+        rig.await_more("a", 4);
+        names.iter().for_each(|name| rig.assert_every_second_ran_once(name));
+    }
+}

@@ -1,6 +1,8 @@
 //! The real node code on paused time, with a simulated machine, network, store and guardian.
 //! Everything follows from one seed.
 
+mod bursts;
+mod forgetting;
 mod machine;
 mod scenarios;
 mod seeded;

@@ -1,32 +1,32 @@
 //! Exact stories on simulated time. Numbers are seconds from the beginning, which is a midnight.
 
-use super::store::{Snapshot, Weather};
+use super::store::Weather;
 use super::{SimulatedNode, Step, World, simulate};
 use crate::model::key;
 use crate::plan::operate;
 use std::sync::Arc;
 
 /// A job `a` with a 3 s lease, whose command takes `seconds` and fails at `failure_rate`.
-fn job(schedule: &str, seconds: f64, failure_rate: f64, settings: &str) -> String {
+pub fn job(schedule: &str, seconds: f64, failure_rate: f64, settings: &str) -> String {
     format!(
         "[[job]]\nname = 'a'\nschedule = '{schedule}'\ncommand = '{seconds} {seconds} {failure_rate}'\nlease = '3s'\n{settings}\n"
     )
 }
 
-fn quick(schedule: &str, settings: &str) -> String {
+pub fn quick(schedule: &str, settings: &str) -> String {
     job(schedule, 0.01, 0.0, settings)
 }
 
-fn three(world: &Arc<World>, job_list: &str) -> Vec<SimulatedNode> {
+pub fn three(world: &Arc<World>, job_list: &str) -> Vec<SimulatedNode> {
     (0..3).map(|index| world.start(&index.to_string(), job_list)).collect()
 }
 
-fn holder<'a>(world: &World, nodes: &'a [SimulatedNode]) -> &'a SimulatedNode {
+pub fn holder<'a>(world: &World, nodes: &'a [SimulatedNode]) -> &'a SimulatedNode {
     &nodes[world.events("a", Step::Start).last().unwrap().node.parse::<usize>().unwrap()]
 }
 
 /// Seconds from the beginning to each start of `a`.
-fn start_times(world: &World) -> Vec<f64> {
+pub fn start_times(world: &World) -> Vec<f64> {
     world
         .events("a", Step::Start)
         .iter()
@@ -34,7 +34,7 @@ fn start_times(world: &World) -> Vec<f64> {
         .collect()
 }
 
-fn story(tell: impl AsyncFn(Arc<World>)) {
+pub fn story(tell: impl AsyncFn(Arc<World>)) {
     (0..5).for_each(|seed| simulate(seed, &tell));
 }
 
@@ -316,95 +316,6 @@ fn a_reload_keeps_the_running_attempt_and_loses_no_tick() {
         assert_eq!(
             (world.outcomes("a"), world.started("b")),
             (vec!["succeeded 10".to_owned(), "succeeded 20".into()], vec![15, 18, 21])
-        );
-    });
-}
-
-#[test]
-fn a_store_clock_that_goes_an_hour_ahead_and_back_causes_no_flood_no_stall_and_no_repeat() {
-    story(async |world| {
-        three(&world, &quick("@every 5s", "history = 1000"));
-        world.at(12.0).await;
-        world.store.lock().unwrap().clock_error = 3_600_000_000;
-        world.at(22.0).await;
-        world.store.lock().unwrap().clock_error = 0;
-        world.at(37.0).await;
-        assert_eq!(world.started("a"), [5, 10, 3610, 3615, 3620, 25, 30, 35]);
-        world.at(3_627.0).await;
-        assert_eq!(
-            world.started("a").iter().rev().take(3).collect::<Vec<_>>(),
-            [&3625, &3605, &3600]
-        );
-    });
-}
-
-#[test]
-fn a_store_clock_that_steps_back_around_a_tick_does_not_repeat_it() {
-    for step_at in [9.99, 10.02] {
-        story(async |world| {
-            three(&world, &quick("@every 10s", ""));
-            world.at(step_at).await;
-            world.store.lock().unwrap().clock_error = -2_000_000;
-            world.at(19.0).await;
-            assert_eq!(world.outcomes("a"), ["succeeded 10"]);
-        });
-    }
-}
-
-/// Runs `a` at 10 and 20, loses the store's data at 22, and keeps the store down over the tick at 30.
-async fn lose_data(world: &Arc<World>, settings: &str, wipe: bool, kill_holder: bool) {
-    world.store.lock().unwrap().is_volatile = true;
-    let nodes = three(world, &quick("@every 10s", settings));
-    world.at(5.0).await;
-    let snapshot =
-        if wipe { Snapshot::default() } else { world.store.lock().unwrap().data.clone() };
-    world.at(22.0).await;
-    kill_holder.then(|| holder(world, &nodes).machine.crash());
-    world.store.lock().unwrap().restore(snapshot);
-    world.store.lock().unwrap().is_down = true;
-    world.at(31.0).await;
-    world.store.lock().unwrap().is_down = false;
-    world.at(45.0).await;
-}
-
-#[test]
-fn data_loss_that_the_nodes_live_through_delays_a_tick_by_one_lease_and_loses_none() {
-    for wipe in [false, true] {
-        story(async |world| {
-            lose_data(&world, "", wipe, false).await;
-            assert_eq!(
-                world.outcomes("a"),
-                ["succeeded 10", "succeeded 20", "succeeded 30", "succeeded 40"]
-            );
-            assert!((33.9..35.5).contains(&start_times(&world)[2]), "{:?}", start_times(&world));
-        });
-    }
-}
-
-#[test]
-fn with_a_silent_node_a_tick_in_the_gap_is_missed_unless_the_job_is_idempotent() {
-    for (settings, outcome) in [("", "missed 30"), ("idempotent = true", "succeeded 30")] {
-        story(async |world| {
-            lose_data(&world, settings, false, true).await;
-            assert_eq!(
-                world.outcomes("a"),
-                ["succeeded 10", "succeeded 20", outcome, "succeeded 40"]
-            );
-        });
-    }
-}
-
-#[test]
-fn a_running_attempt_outlives_a_wipe() {
-    story(async |world| {
-        world.store.lock().unwrap().is_volatile = true;
-        three(&world, &job("* * * * *", 30.0, 0.0, "idempotent = true"));
-        world.at(65.0).await;
-        world.store.lock().unwrap().restore(Snapshot::default());
-        world.at(110.0).await;
-        assert_eq!(
-            (world.outcomes("a"), world.started("a")),
-            (vec!["succeeded 60".to_owned()], vec![60])
         );
     });
 }
