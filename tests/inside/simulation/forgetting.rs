@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 #[test]
 fn a_store_clock_that_goes_an_hour_ahead_and_back_causes_no_flood_no_stall_and_no_repeat() {
-    story(async |world| {
+    super::simulate(0, async |world| {
         three(&world, &quick("@every 5s", "history = 1000"));
         world.at(12.0).await;
         world.store.lock().unwrap().clock_error = 3_600_000_000;

@@ -147,11 +147,8 @@ fn a_claim_that_was_never_answered_is_given_back_even_after_its_lease_expired() 
         let first = world.start("0", &quick("* * * * *", ""));
         world.at(59.9).await;
         // Its clock drifts, and a claim that came early would be void.
-        first.machine.freeze();
-        world.at(60.02).await;
-        first.link.set(Weather { reply_delay: 1e6, ..Weather::default() });
-        first.machine.thaw();
-        world.at(60.05).await;
+        first.link.set(Weather { request_delay: 0.2, reply_delay: 1e6, ..Weather::default() });
+        world.at(60.25).await;
         first.link.set(Weather::CUT);
         world.start("1", &quick("* * * * *", ""));
         world.at(70.0).await;
