@@ -2,7 +2,6 @@
 #   export SOLOCRON_TOKEN=$(openssl rand -hex 16) REDIS_PASSWORD=$(openssl rand -hex 16)
 #   docker compose up --build
 # The dashboard is at http://127.0.0.1:9464. The first job starts after one lease.
-name: solocron
 
 x-node: &node
   build: { context: ../.., dockerfile: deploy/Dockerfile }
