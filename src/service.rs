@@ -109,7 +109,7 @@ impl Node {
         let web = setup.access.listen.map(|address| {
             let server = crate::web::Server::start(
                 address,
-                target.clone(),
+                crate::ops::Operator::open(target.clone())?,
                 setup.access.clone(),
                 Some((control.clone(), identity.host.clone())),
             )?;

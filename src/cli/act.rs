@@ -44,7 +44,17 @@ pub async fn trigger(global: &Global, job: &JobName, wait: bool) -> Done {
 pub async fn rerun(global: &Global, job: &JobName, tick: &str, wait: bool) -> Done {
     let (operator, jobs) = global.find(job).await?;
     let job = ops::only(&jobs)?;
-    let tick = operator.resolve_tick(job, tick).await?;
+    let (is_named, tick) =
+        (!tick.eq_ignore_ascii_case("last"), operator.resolve_tick(job, tick).await?);
+    if operator.has_succeeded(job, tick).await? {
+        // Somebody else may have answered the same alert a minute ago.
+        let news = format!("the tick at {tick} has already succeeded");
+        if !is_named {
+            return Err(Failure::Failed(format!("{news}; to run it again, pass --tick {tick}")));
+        }
+        print::warn(news);
+        confirm("Run it again?")?;
+    }
     let attempt = operator.rerun(job, tick, &asker()).await?;
     print::say(format!(
         "Asked for attempt {attempt} of `{}`, tick {tick}, under its original idempotency key.",
@@ -142,7 +152,7 @@ pub async fn backfill(global: &Global, options: &Backfill) -> Done {
         .map(|(first, last)| (first.0.timestamp(), last.1.timestamp()));
     let mut report = json!({ "job": job.name(), "ticks": plan.count, "first": range.map(|range| range.0), "last": range.map(|range| range.1), "already_succeeded": plan.succeeded });
     print::say(range.map_or("No tick is left to run.".into(), |(first, last)| {
-        format!("{} ticks of `{}`, from {first} to {last}.", plan.count, job.name())
+        format!("{} of `{}`, from {first} to {last}.", print::count(plan.count, "tick"), job.name())
     }));
     match (plan.succeeded, options.repeat_succeeded) {
         (0, _) => {}
@@ -153,10 +163,15 @@ pub async fn backfill(global: &Global, options: &Backfill) -> Done {
             "{count} that have already succeeded are left out; --repeat-succeeded runs them too."
         )),
     }
-    let mut failed = 0;
+    if plan.outlasts_history {
+        print::warn(
+            "the history does not go back that far, so some of these may have succeeded before",
+        );
+    }
+    let (mut failed, mut unseen) = (0, 0);
     if !options.dry_run && plan.count > 0 {
-        if !options.yes && io::stdin().is_terminal() && !confirm()? {
-            return Err(Failure::Failed("nothing was run".into()));
+        if !options.yes {
+            confirm("Run them?")?;
         }
         operator.backfill(job, &plan, &asker()).await?;
         if warn_if_stuck(&operator, job.name()).await? && !options.no_wait {
@@ -164,7 +179,7 @@ pub async fn backfill(global: &Global, options: &Backfill) -> Done {
                 .expect("the template is valid");
             let bar = ProgressBar::new(plan.count).with_style(style);
             print::say(
-                "Queued. Ctrl-C stops only the waiting; `solocron cancel --all` stops the backfill.",
+                "Queued. Ctrl-C stops only the waiting; `solocron cancel JOB --all` stops the backfill.",
             );
             let rows = await_outcomes(&operator, job, &plan.runs, |pending| {
                 bar.set_position(plan.count.saturating_sub(pending))
@@ -176,6 +191,7 @@ pub async fn backfill(global: &Global, options: &Backfill) -> Done {
                 .filter(|row| row.outcome != Outcome::Succeeded)
                 .map(|row| row.count.unwrap_or(1))
                 .sum();
+            unseen = plan.count.saturating_sub(rows.iter().map(|row| row.count.unwrap_or(1)).sum());
             report["failed"] = failed.into();
             print::say("Done.");
         }
@@ -183,20 +199,29 @@ pub async fn backfill(global: &Global, options: &Backfill) -> Done {
     if global.json {
         print::json(&report)?;
     }
-    if failed > 0 {
-        Err(Failure::Failed(format!("{failed} ticks did not succeed; see `solocron history`")))
-    } else {
-        Ok(())
+    match (failed, unseen) {
+        (0, 0) => Ok(()),
+        (_, 0) => Err(Failure::Failed(format!(
+            "{} did not succeed; see `solocron history`",
+            print::count(failed, "tick")
+        ))),
+        _ => Err(Failure::Failed(format!(
+            "{failed} did not succeed, and {unseen} left the history before they were read; raise `history`"
+        ))),
     }
 }
 
-fn confirm() -> io::Result<bool> {
-    write!(io::stderr(), "Run them? [y/N] ")?;
-    Ok(io::stdin()
-        .lines()
-        .next()
-        .transpose()?
-        .is_some_and(|answer| answer.trim().to_lowercase().starts_with('y')))
+/// Asks only in a terminal.
+fn confirm(question: &str) -> Done {
+    if !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+    match answer.trim().to_lowercase().starts_with('y') {
+        true => Ok(()),
+        false => Err(Failure::Failed("nothing was run".into())),
+    }
 }
 
 /// Pauses with a reason, if there is one; `None` resumes.
@@ -215,19 +240,23 @@ pub async fn pause(global: &Global, which: OneOrAll, pause: Option<Option<&str>>
         }
     };
     let first = jobs.first().map(|job| job.name().to_owned());
-    // Pausing all must not overwrite why one was paused before.
-    jobs.retain(|job| {
-        job.record.paused.is_some() != pause.is_some() || (pause.is_some() && !which.all)
-    });
+    // A job that was paused for a reason of its own is left as it is by `--all`.
+    let is_apart = |job: &mut Found| {
+        which.all && job.record.paused.as_ref().is_some_and(|pause| !pause.with_all)
+    };
+    for job in jobs.extract_if(.., is_apart).filter(|_| pause.is_none()) {
+        print::warn(format!("`{}` was paused by itself, and stays paused", job.name()));
+    }
+    jobs.retain(|job| pause.is_some() || job.record.paused.is_some());
     match pause {
-        Some(reason) => operator.pause(&jobs, reason, &asker()).await?,
+        Some(reason) => operator.pause(&jobs, reason, which.all, &asker()).await?,
         None => operator.resume(&jobs, &asker()).await?,
     }
     let verb = if pause.is_some() { "Paused" } else { "Resumed" };
     print::say(match which.job {
         Some(job) if jobs.is_empty() => format!("`{job}` was not paused."),
         Some(job) => format!("{verb} `{job}`."),
-        None => format!("{verb} {} jobs.", jobs.len()),
+        None => format!("{verb} {}.", print::count(jobs.len() as u64, "job")),
     });
     if let Some(name) = first {
         warn_if_stuck(&operator, &name).await?;

@@ -217,6 +217,16 @@ async fn choose_attempt(
 pub async fn logs(global: &Global, options: &Logs) -> Done {
     let (operator, jobs) = global.find(&options.job).await?;
     let mut job = jobs.into_iter().max_by_key(|job| job.record.token).expect("a job has a record");
+    // What is to be followed is the attempt that was just asked for, not the one before it.
+    let before = job.record.token;
+    while options.follow
+        && job.record.token == before
+        && job.record.lease.is_none()
+        && !job.record.owed.is_empty()
+    {
+        tokio::time::sleep(POLL_PERIOD).await;
+        job = operator.reread(&job).await?;
+    }
     let Chosen { tick, attempt, node, token } = choose_attempt(&operator, &job, options).await?;
     if !global.json {
         print::say(format!("{}, tick {tick}, attempt {attempt}, on {node}:", job.name()));

@@ -59,11 +59,7 @@ pub fn check(global: &Global, crontabs: &Crontabs) -> Done {
         ]
     };
     print::table(&["JOB", "SCHEDULE", "ZONE", "NEXT"], jobs.iter().map(row))?;
-    print::say(format!(
-        "{} {}, no errors.",
-        jobs.len(),
-        if jobs.len() == 1 { "job" } else { "jobs" }
-    ));
+    print::say(format!("{}, no errors.", print::count(jobs.len() as u64, "job")));
     Ok(())
 }
 

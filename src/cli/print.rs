@@ -124,3 +124,7 @@ pub fn relative(time: Timestamp, now: Time) -> String {
         format!("{} ago", whole(now.since(time)))
     }
 }
+
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

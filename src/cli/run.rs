@@ -127,7 +127,8 @@ pub async fn ui(global: &Global, listen: SocketAddr) -> Done {
     let made = (access.token.is_none() && access.read_token.is_none())
         .then(|| uuid::Uuid::new_v4().simple().to_string());
     access.token = access.token.or(made.as_ref().map(Into::into));
-    let server = web::Server::start(listen, config.target()?, access, None)?;
+    let server =
+        web::Server::start(listen, crate::ops::Operator::open(config.target()?)?, access, None)?;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     print::text(&format!(

@@ -114,6 +114,15 @@ pub fn web_address(setting: &Setting, redactor: &mut Redactor) -> Checked<Secret
     match url::Url::parse(address.expose()) {
         Ok(url) if ["http", "https"].contains(&url.scheme()) => {
             redactor.add(url.password().unwrap_or_default());
+            // A server that echoes the URL shows it as it was sent.
+            for (_, part) in expand(setting)?.parts {
+                let mut sent = url.clone();
+                sent.set_path(part.expose());
+                sent.set_query(Some(part.expose()));
+                [&sent.path()[1..], sent.query().unwrap_or_default()]
+                    .into_iter()
+                    .for_each(|form| redactor.add(form));
+            }
             Ok(address)
         }
         _ => Err(setting.problem("expected a URL that starts with http:// or https://")),

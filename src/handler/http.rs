@@ -133,7 +133,8 @@ fn prepare(request: &HttpRequest, context: &Context) -> Result<reqwest::RequestB
 
 async fn read_body(response: &mut Response, lines: &mut Lines, emit: &mut impl FnMut(&str)) {
     let mut size = 0;
-    while let Ok(Some(chunk)) = response.chunk().await {
+    while let Some(chunk) = response.chunk().await.transpose() {
+        let Ok(chunk) = chunk else { return emit("[solocron: the response broke off]") };
         lines.feed(&chunk, emit);
         size += chunk.len();
         if size > LONGEST_RESPONSE {

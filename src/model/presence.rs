@@ -28,6 +28,8 @@ pub struct Presence {
     pub release: String,
     pub labels: Vec<String>,
     pub state: NodeState,
+    /// It has listed itself in the records of its jobs.
+    pub is_ready: bool,
     pub started_at: Time,
     pub written_at: Time,
     /// A hash of the node's job list.

@@ -123,6 +123,8 @@ pub struct Summary {
     pub last_tick: Time,
     pub last_finished: Time,
     pub last_success: Option<Time>,
+    /// The newest tick that ended badly, until it or a later one has succeeded.
+    pub failed_tick: Option<Time>,
 }
 
 impl Summary {
@@ -162,6 +164,8 @@ pub struct Pause {
     pub by: String,
     pub reason: Option<String>,
     pub since: Time,
+    /// It was paused with all others, and not for a reason of its own.
+    pub with_all: bool,
 }
 
 /// The newest history entry, while it is one that further unstarted ticks may join.

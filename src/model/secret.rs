@@ -39,6 +39,7 @@ impl Redactor {
         let lines = secret.lines().map(str::trim).filter(|line| line.len() >= Self::SHORTEST);
         self.0.extend(lines.map(Secret::from));
         self.0.sort_by_key(|secret| std::cmp::Reverse(secret.0.len()));
+        self.0.dedup();
     }
 
     pub fn longest(&self) -> usize {

@@ -138,8 +138,8 @@ impl Membership {
         let stored = &self.written.0;
         self.me.heard == 0
             || self.me.cohort == 0
-            || (stored.cohort, stored.state, stored.reported)
-                != (self.me.cohort, self.me.state, self.me.reported)
+            || (stored.cohort, stored.state, stored.reported, stored.is_ready)
+                != (self.me.cohort, self.me.state, self.me.reported, self.me.is_ready)
     }
 
     /// The changes that the next pulse makes.

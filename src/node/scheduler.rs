@@ -204,6 +204,7 @@ impl Scheduler {
         if can_claim && is_settled && !self.shared.became_ready.is_cancelled() {
             tracing::info!(jobs = self.workload.jobs.len(), "ready");
             self.shared.became_ready.cancel();
+            self.membership.me.is_ready = true;
         }
         self.shared
             .can_claim

@@ -1,6 +1,8 @@
 //! Operators' actions. Each is one conditional write, signed with who asked.
 
+use super::HistoryRow;
 use super::{Found, Operator, OpsError, PATIENCE, Result};
+use crate::model::ALERT_CHANNEL;
 use crate::model::Outcome;
 use crate::plan::{Draft, operate};
 use crate::schedule::Schedule;
@@ -18,6 +20,8 @@ pub struct Backfill {
     pub count: u64,
     /// Ticks in the range that the history shows as succeeded.
     pub succeeded: u64,
+    /// Part of the range is older than the history that is kept.
+    pub outlasts_history: bool,
 }
 
 impl Operator {
@@ -58,8 +62,12 @@ impl Operator {
     pub async fn resolve_tick(&self, job: &Found, text: &str) -> Result<Time> {
         let (schedule, history) = (job.schedule()?, self.history_from(job, 0).await?);
         if text.eq_ignore_ascii_case("last") {
-            let last = history.first().map(|row| row.last_tick.unwrap_or(row.tick).into());
+            // Not the last entry, which may be a backfill's or a skipped tick's.
+            let tick_of = |row: &HistoryRow| row.last_tick.unwrap_or(row.tick);
+            let last =
+                history.iter().max_by_key(|row| (row.outcome != Outcome::Skipped, tick_of(row)));
             return last
+                .map(|row| tick_of(row).into())
                 .ok_or_else(|| OpsError::Refused(format!("`{}` has no history yet", job.name())));
         }
         let (from, to) = parse_time(text, schedule.zone()).map_err(OpsError::Invalid)?;
@@ -96,8 +104,22 @@ impl Operator {
         }
     }
 
+    /// Whether the tick's last entry, if it is still kept, is a success.
+    pub async fn has_succeeded(&self, job: &Found, tick: Time) -> Result<bool> {
+        let history = self.history_from(job, 0).await?;
+        Ok(history
+            .iter()
+            .find(|row| Time::from(row.tick) == tick)
+            .is_some_and(|row| row.outcome == Outcome::Succeeded))
+    }
+
     /// Returns the number of the attempt that is now owed.
     pub async fn rerun(&self, job: &Found, tick: Time, by: &str) -> Result<u32> {
+        if job.name().starts_with(ALERT_CHANNEL) {
+            return Err(OpsError::Invalid(
+                "an alert's text is not kept, so it cannot be sent again".into(),
+            ));
+        }
         check_past(job, &job.schedule()?, tick)?;
         let history = self.history_from(job, 0).await?;
         let attempt = 1 + history
@@ -158,6 +180,10 @@ impl Operator {
             runs: runs.collect(),
             count: total - left_out.len() as u64,
             succeeded: succeeded.len() as u64,
+            outlasts_history: job.record.history.start > 0
+                && history
+                    .iter()
+                    .all(|row| Some(Time::from(row.tick)) > schedule.next_after(after)),
         })
     }
 
@@ -174,14 +200,23 @@ impl Operator {
         .await
     }
 
-    pub async fn pause(&self, jobs: &[Found], reason: Option<&str>, by: &str) -> Result<()> {
+    pub async fn pause(
+        &self,
+        jobs: &[Found],
+        reason: Option<&str>,
+        with_all: bool,
+        by: &str,
+    ) -> Result<()> {
         if reason.is_some_and(|reason| reason.len() > LONGEST_REASON) {
             return Err(OpsError::Invalid(format!(
                 "a reason may have at most {LONGEST_REASON} bytes"
             )));
         }
         let what = reason.map_or("pause".into(), |reason| format!("pause: {reason}"));
-        self.act_on_each(jobs, by, &what, |draft, now| operate::pause(draft, by, reason, now)).await
+        self.act_on_each(jobs, by, &what, |draft, now| {
+            operate::pause(draft, by, reason, with_all, now)
+        })
+        .await
     }
 
     pub async fn resume(&self, jobs: &[Found], by: &str) -> Result<()> {

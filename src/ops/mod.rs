@@ -68,8 +68,11 @@ impl Found {
     }
 
     pub fn schedule(&self) -> Result<Schedule> {
-        Schedule::from_text(&self.record.schedule)
-            .map_err(|_| OpsError::Refused("no node has carried this job yet".into()))
+        Schedule::from_text(&self.record.schedule).map_err(|_| {
+            OpsError::Refused(
+                "no node has carried this job yet; on a new Redis they wait one lease first".into(),
+            )
+        })
     }
 }
 

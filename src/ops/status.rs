@@ -55,7 +55,7 @@ pub struct JobStatus {
     pub running: Option<RunningAttempt>,
     pub paused: Option<Paused>,
     pub overdue: bool,
-    /// Its last run, skipped and cancelled ones aside, did not succeed.
+    /// A tick ended badly, and neither it nor a later one has succeeded since.
     pub failing: bool,
     /// How many attempts are owed.
     pub waiting: u64,
@@ -83,7 +83,7 @@ pub struct Paused {
 #[derive(Clone, Debug, Serialize)]
 pub struct NodeStatus {
     pub name: String,
-    /// `running`, `draining`, `left` or `lost`.
+    /// `starting`, `running`, `draining`, `left` or `lost`.
     pub state: &'static str,
     pub alive: bool,
     pub version: String,
@@ -157,7 +157,7 @@ impl Operator {
         Ok(if !nodes.iter().any(|node| node.alive) {
             Some("no node is alive; this takes effect when one starts")
         } else {
-            (!jobs.iter().any(|job| can_run(job, &nodes)))
+            (!is_starting(&nodes) && !jobs.iter().any(|job| can_run(job, &nodes)))
                 .then_some("no live node can run this job; this takes effect when one can")
         })
     }
@@ -198,6 +198,11 @@ fn live_carriers<'a>(job: &'a Found, nodes: &[NodeStatus]) -> impl Iterator<Item
         .filter(|carrier| nodes.iter().any(|node| node.alive && node.cohort == carrier.cohort))
 }
 
+/// Until a node is ready, the records do not say which jobs it can run.
+fn is_starting(nodes: &[NodeStatus]) -> bool {
+    nodes.iter().any(|node| node.state == "starting")
+}
+
 fn can_run(job: &Found, nodes: &[NodeStatus]) -> bool {
     live_carriers(job, nodes).any(|carrier| carrier.able)
 }
@@ -208,6 +213,7 @@ fn node_status(presence: Presence, now: Time) -> NodeStatus {
         state: match presence.state {
             NodeState::Left => "left",
             _ if !alive => "lost",
+            NodeState::Running if !presence.is_ready => "starting",
             NodeState::Running => "running",
             NodeState::Draining => "draining",
         },
@@ -240,12 +246,12 @@ fn job_status(
         && record.paused.is_none()
         && oldest_due.is_some_and(|due| due + OVERDUE_AFTER < now);
     let recent: Vec<Outcome> = record.summary.recent().collect();
-    let last_run =
-        recent.iter().find(|outcome| !matches!(outcome, Outcome::Skipped | Outcome::Cancelled));
-    let failing = last_run.is_some_and(|outcome| *outcome != Outcome::Succeeded);
+    let failing = record.summary.failed_tick.is_some();
     let state = match () {
         () if lease.is_some() => State::Running,
-        () if carriers.is_empty() && nodes.iter().any(|node| node.alive) => State::Removed,
+        () if carriers.is_empty() && nodes.iter().any(|node| node.alive) && !is_starting(nodes) => {
+            State::Removed
+        }
         () if record.paused.is_some() => State::Paused,
         () if !can_run(job, nodes) => State::NoNode,
         () if overdue => State::Overdue,

@@ -39,6 +39,8 @@ pub(super) fn observe(draft: &mut Draft, job: &JobDef, entry: &Entry) {
     let paused = draft.record.paused.is_some();
     let mut alarm = draft.record.alarm.take().unwrap_or_default();
     let event = match entry.outcome {
+        // A backfill does not mend last night's failure.
+        Outcome::Succeeded if draft.record.summary.failed_tick > Some(entry.tick) => None,
         Outcome::Succeeded => {
             // A job that always overruns succeeds between its skips, so one success clears little.
             alarm.skip_pressure = alarm.skip_pressure.saturating_sub(1);

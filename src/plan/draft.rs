@@ -127,8 +127,13 @@ impl Draft {
         if number + 1 == self.record.history.end {
             (summary.last_tick, summary.last_finished) = (entry.last_tick(), entry.finished_at);
         }
-        if entry.outcome == Outcome::Succeeded {
-            summary.last_success = summary.last_success.max(Some(entry.finished_at));
+        match entry.outcome {
+            Outcome::Succeeded => {
+                summary.last_success = summary.last_success.max(Some(entry.finished_at));
+                summary.failed_tick.take_if(|failed| *failed <= entry.tick);
+            }
+            Outcome::Skipped | Outcome::Cancelled => {}
+            _ => summary.failed_tick = summary.failed_tick.max(Some(entry.last_tick())),
         }
         self.entries.retain(|(written, _)| *written != number);
         self.entries.push((number, Some(entry)));
@@ -138,6 +143,9 @@ impl Draft {
     fn report(&mut self, job: &JobDef, entry: &Entry) {
         if !entry.is_final() {
             return;
+        }
+        if entry.outcome == Outcome::Succeeded {
+            super::upstream::note_success(self, entry.tick);
         }
         for dependant in job.dependants() {
             let signal =

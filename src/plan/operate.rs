@@ -85,10 +85,10 @@ fn request(
     Ok(())
 }
 
-pub fn pause(draft: &mut Draft, by: &str, reason: Option<&str>, now: Time) {
+pub fn pause(draft: &mut Draft, by: &str, reason: Option<&str>, with_all: bool, now: Time) {
     let since = draft.record.paused.as_ref().map_or(now, |pause| pause.since);
     draft.record.paused =
-        Some(Box::new(Pause { by: by.into(), reason: reason.map(Into::into), since }));
+        Some(Box::new(Pause { by: by.into(), reason: reason.map(Into::into), since, with_all }));
 }
 
 /// Asks the holder to stop its attempt, and with `waiting` withdraws all that is owed.

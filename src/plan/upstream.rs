@@ -2,7 +2,7 @@
 
 use super::draft::Ticks;
 use super::{Draft, MOST_OWED, View};
-use crate::model::{Entry, JobDef, Outcome, Owed, Signal, UpstreamTick, Work};
+use crate::model::{Entry, JobDef, Outcome, Owed, Signal, Upstream, UpstreamTick, Work};
 use crate::time::Time;
 
 /// A dependant remembers what it did about this many ticks.
@@ -54,12 +54,7 @@ fn hear(draft: &mut Draft, job: &JobDef, from: String, entry: &Entry, view: &Vie
         let reason = "too old to tell whether it already ran; rerun it by hand if it should";
         return draft.pass(job, ticks, Outcome::Skipped, reason, at);
     }
-    let index =
-        upstream.ticks.binary_search_by_key(&tick, |known| known.tick).unwrap_or_else(|index| {
-            upstream.ticks.insert(index, UpstreamTick { tick, ..UpstreamTick::default() });
-            index
-        });
-    let known = &mut upstream.ticks[index];
+    let known = remember(upstream, tick);
     let (mut release, mut skip) = (false, false);
     if known.released {
         // It runs once, however often the jobs before it are rerun.
@@ -75,11 +70,30 @@ fn hear(draft: &mut Draft, job: &JobDef, from: String, entry: &Entry, view: &Vie
     if upstream.ticks.len() > TICKS_REMEMBERED {
         upstream.forgotten = Some(upstream.ticks.remove(0).tick);
     }
-    if release {
+    let pending = draft.record.owed.iter().map(|owed| &owed.work);
+    let is_pending = pending
+        .chain(draft.record.lease.iter().map(|held| &held.work))
+        .any(|work| work.tick == tick);
+    if release && !is_pending {
         owe(draft, Work::first(tick), releasable_since(entry, view.doubt_until).min(at));
     } else if skip {
         draft.pass(job, ticks, Outcome::Skipped, &reason, at);
     }
+}
+
+fn remember(upstream: &mut Upstream, tick: Time) -> &mut UpstreamTick {
+    let index =
+        upstream.ticks.binary_search_by_key(&tick, |known| known.tick).unwrap_or_else(|index| {
+            upstream.ticks.insert(index, UpstreamTick { tick, ..UpstreamTick::default() });
+            index
+        });
+    &mut upstream.ticks[index]
+}
+
+/// A tick that an operator has run by hand is not run again when the jobs before it succeed.
+pub(super) fn note_success(draft: &mut Draft, tick: Time) {
+    let ticks = draft.record.upstream.iter_mut().flat_map(|upstream| &mut upstream.ticks);
+    ticks.filter(|known| known.tick == tick).for_each(|known| known.released = true);
 }
 
 fn owe(draft: &mut Draft, work: Work, not_before: Time) {

@@ -34,6 +34,7 @@ type Connecting = Shared<BoxFuture<'static, Result<Arc<Connection>, StoreError>>
 pub struct PostgresStore {
     config: Config,
     tls: MakeRustlsConnect,
+    name: String,
     namespace: String,
     lanes: Mutex<HashMap<Lane, Connecting>>,
 }
@@ -83,18 +84,26 @@ impl PostgresStore {
         config.ssl_mode(mode);
         let identity = server.read_option("sslcert")?.zip(server.read_option("sslkey")?);
         let tls = MakeRustlsConnect::new(tls::client_config(roots.as_deref(), identity, verify)?);
-        Ok(PostgresStore { config, tls, namespace: namespace.into(), lanes: Mutex::default() })
+        let name = super::Address::Postgres(server.clone()).to_string();
+        Ok(PostgresStore {
+            config,
+            tls,
+            name,
+            namespace: namespace.into(),
+            lanes: Mutex::default(),
+        })
     }
 
     fn dial(&self) -> BoxFuture<'static, Result<Arc<Connection>, StoreError>> {
-        let (config, tls) = (self.config.clone(), self.tls.clone());
+        let (config, tls, name) = (self.config.clone(), self.tls.clone(), self.name.clone());
         Box::pin(async move {
             let connected = tokio::time::timeout(CONNECT_TIMEOUT, config.connect(tls)).await;
             let connected = connected
                 .map_err(|_| "timed out".to_owned())
                 .and_then(|result| result.map_err(explain));
-            let (client, mut connection) = connected
-                .map_err(|cause| StoreError::Unavailable(format!("cannot connect: {cause}")))?;
+            let (client, mut connection) = connected.map_err(|cause| {
+                StoreError::Unavailable(format!("cannot connect to {name}: {cause}"))
+            })?;
             let warnings = Arc::new(AtomicU64::new(0));
             let count = warnings.clone();
             let driver = tokio::spawn(async move {

@@ -201,7 +201,7 @@ async fn act(State(site): State<Arc<Site>>, Json(order): Json<Order>) -> Answer 
         }
         Action::Pause { reason } => {
             operator
-                .pause(&jobs, reason.as_deref().filter(|reason| !reason.is_empty()), &by)
+                .pause(&jobs, reason.as_deref().filter(|reason| !reason.is_empty()), false, &by)
                 .await?
         }
         Action::Resume => operator.resume(&jobs, &by).await?,

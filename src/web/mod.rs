@@ -6,11 +6,11 @@
 mod api;
 mod metrics;
 
-use crate::config::{Access, Target};
+use crate::config::Access;
 use crate::model::{JobDef, Key, Scope, Secret, key};
 use crate::node::Control;
 use crate::ops::{Operator, Status};
-use crate::service::Error;
+
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
@@ -58,10 +58,10 @@ enum Role {
 impl Server {
     pub fn start(
         address: SocketAddr,
-        target: Target,
+        operator: Operator,
         access: Access,
         node: Option<(Control, String)>,
-    ) -> Result<Server, Error> {
+    ) -> std::io::Result<Server> {
         let cannot = |error: std::io::Error| {
             std::io::Error::new(error.kind(), format!("cannot listen on {address}: {error}"))
         };
@@ -70,7 +70,7 @@ impl Server {
         let (address, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
         metrics::install();
         let site = Arc::new(Site {
-            operator: Operator::open(target)?,
+            operator,
             access,
             node,
             watched: Mutex::default(),

@@ -23,17 +23,18 @@ fn a_retry_keeps_the_key_raises_the_token_and_honours_retry_after() {
         }
     });
     let http = format!(
-        "{{ url = '{}/pay', method = 'put', body = '{{}}', accept_status = [200, 409], headers = {{ Authorization = 'Bearer ${{file:key}}' }} }}",
+        "{{ url = '{}/pay?k=${{file:odd}}', method = 'put', body = '{{}}', accept_status = [200, 409], headers = {{ Authorization = 'Bearer ${{file:key}}' }} }}",
         server.url()
     );
     let rig = Rig::embedded(&http_job("zahlung-ü", &http, "retries = 1"));
     rig.write("key", "very-secret\n");
+    rig.write("odd", "odd secret");
     let node = rig.node("0");
     rig.ok("trigger zahlung-ü --wait");
     let ([first, second], history) =
         (<[String; 2]>::try_from(server.received()).unwrap(), rig.history("zahlung-ü"));
     assert!(
-        first.starts_with("PUT /pay ")
+        first.starts_with("PUT /pay?k=odd%20secret ")
             && body(&first) == "{}"
             && header(&first, "authorization") == Some("Bearer very-secret")
     );
@@ -59,7 +60,11 @@ fn a_retry_keeps_the_key_raises_the_token_and_honours_retry_after() {
             >= micros(history[0]["finished_at"].as_str().unwrap()) + 2_000_000
     );
     let echoed = rig.ok("logs zahlung-ü").out + &node.log();
-    assert!(echoed.contains("Bearer [secret]") && !echoed.contains("very-secret"));
+    assert!(
+        echoed.contains("Bearer [secret]")
+            && !echoed.contains("very-secret")
+            && !echoed.contains("odd")
+    );
 }
 
 #[test]

@@ -110,6 +110,9 @@ fn a_pause_shows_its_reason_and_actions_say_when_no_node_is_alive() {
     rig.ok("pause --all --reason other");
     assert!(rig.ok("status").out.contains(": migration"));
     assert_eq!(rig.events("a", Step::Start).len(), 1);
+    assert!(rig.ok("resume --all").err.contains("`a` was paused by itself, and stays paused"));
+    rig.ok("resume a");
+    rig.ok("pause --all");
     rig.ok("resume --all");
     rig.await_more("a", 2);
     assert!(rig.run("pause b").code == 2 && rig.run("history aa").err.contains("did you mean `a`"));
@@ -165,4 +168,45 @@ fn a_job_list_is_reloaded_however_it_is_replaced_and_a_broken_one_is_not() {
     assert_eq!(rig.await_outcomes("long", 1), ["succeeded"]);
     rig.assert_every_second_ran_once("a");
     assert!(!rig.read("versions").contains("broken"));
+}
+
+#[test]
+fn a_backfill_neither_hides_the_last_failure_nor_becomes_the_last_tick() {
+    let command = "echo $SOLOCRON_DATE >> dates; test $SOLOCRON_DATE != 2024-02-29 -o -e mended";
+    let rig = Rig::embedded(&job("a", "0 12 29 2 *", command, ""));
+    let _node = rig.node("0");
+    rig.run("rerun a --tick 2024-02-29 --wait");
+    rig.ok("backfill a --from 2020-01-01 --to 2020-12-31");
+    assert_eq!(rig.json("status")[0]["state"], "failing");
+    rig.write("mended", "");
+    rig.ok("rerun a --tick last --wait");
+    assert_eq!(rig.json("status")[0]["state"], "ok");
+    assert!(rig.run("rerun a --tick last").err.contains("to run it again, pass --tick"));
+    assert!(rig.ok("rerun a --tick 2024-02-29 --wait").err.contains("already succeeded"));
+    assert_eq!(rig.read("dates"), "2024-02-29\n2020-02-29\n2024-02-29\n2024-02-29\n");
+}
+
+#[test]
+fn a_dependant_that_was_run_by_hand_is_not_released_again() {
+    let dependant = "[[job]]\nname = 'b'\nafter = 'a'\ncommand = 'echo $SOLOCRON_DATE >> dates'";
+    let rig = Rig::embedded(&(job("a", "0 12 29 2 *", "test -e mended", "") + dependant));
+    let _node = rig.node("0");
+    rig.run("rerun a --tick 2020-02-29 --wait");
+    rig.await_outcomes("b", 1);
+    rig.ok("rerun b --tick last --wait");
+    rig.write("mended", "");
+    rig.ok("backfill a --from 2020-01-01 --to 2024-12-31");
+    until("the later tick", || rig.read("dates").contains("2024"));
+    assert_eq!(rig.read("dates"), "2020-02-29\n2024-02-29\n");
+}
+
+#[test]
+fn a_trigger_is_waited_for_and_followed_while_a_new_redis_is_waited_out() {
+    let redis = Redis::start();
+    let rig = Rig::new(&redis.url(), &manual("a", "echo $SOLOCRON_TICK", "lease = '5s'"));
+    let _node = rig.node_with("0", &[]);
+    until("the node", || rig.json("nodes")[0]["alive"] == true);
+    rig.ok("trigger a --wait");
+    let tick = rig.json("trigger a")["tick"].as_str().unwrap().to_owned();
+    assert_eq!(rig.ok("logs a --follow").out.trim(), tick);
 }

@@ -5,7 +5,7 @@ const REFRESH_MILLIS = 1000;
 const VIEWS = { jobs: jobsView, job: jobView, timeline: timelineView, nodes: nodesView };
 /** The question, what follows from a yes, and the words for having done it. @type {Record<string, string[]>} */
 const ACTIONS = {
-  trigger: ["Run JOB now?", "This is a tick of its own, with a new idempotency key.", "Triggered."],
+  trigger: ["Run JOB now?", "This is a tick of its own, dated now. To repeat a past one, use Rerun.", "Triggered."],
   rerun: ["Run this tick of JOB again?", "It keeps its original idempotency key.", "Asked for a rerun."],
   pause: ["Pause JOB?", "No tick starts until it is resumed. A running attempt goes on.", "Paused."],
   resume: ["Resume JOB?", "Its ticks start again.", "Resumed."],
@@ -91,11 +91,11 @@ const navigate = () => {
 let noticeTimer = 0;
 
 /** @type {(order: DOMStringMap) => Promise<void>} */
-const act = async ({ action = "", job = "", tick }) => {
+const act = async ({ action = "", job = "", tick, outcome = "" }) => {
   const [question = "", consequence, done] = ACTIONS[action] ?? [];
   const dialog = /** @type {HTMLDialogElement} */ (one("dialog"));
   one("#question").textContent = question.replace("JOB", () => job);
-  one("#consequence").textContent = [tick && `Tick ${tick}.`, consequence].filter(Boolean).join(" ");
+  one("#consequence").textContent = [tick && `Tick ${tick}: ${words(outcome)}.`, consequence].filter(Boolean).join(" ");
   one("#reason").hidden = action !== "pause";
   [field("reason").value, field("by").value, dialog.returnValue] = ["", localStorage.getItem("by") ?? "", ""];
   dialog.showModal();

@@ -128,7 +128,7 @@ const jobView = async ({ name = "", attempt }, { can_act: canAct }) => {
     row.started_at ? duration(took(row)) : "–",
     row.exit_code ?? "–",
     small([row.count && `${row.count} ticks`, row.reason, row.requested_by && `asked for by ${row.requested_by}`].filter(Boolean).join("; ")),
-    canAct && records.length === 1 && !row.count && actionButton("Rerun", "rerun", name, { "data-tick": row.tick }),
+    canAct && records.length === 1 && !row.count && actionButton("Rerun", "rerun", name, { "data-tick": row.tick, "data-outcome": row.outcome }),
   ];
   const titles = ["Tick", "Outcome", "Attempt", "Node", "Took", "Exit", "Notes", ""];
   return [

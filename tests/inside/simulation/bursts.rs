@@ -25,7 +25,9 @@ fn whatever_happens_just_before_the_tick_no_job_is_early_doubled_or_lost() {
                 "drain" => nodes[0].control.drain(),
                 "reload" => nodes[0].control.reload(world.workload(&job_list(1))),
                 "pause" => {
-                    world.operate("0", |draft, now| operate::pause(draft, "me", None, now)).await
+                    world
+                        .operate("0", |draft, now| operate::pause(draft, "me", None, false, now))
+                        .await
                 }
                 "wipe" => world.store.lock().unwrap().restore(Snapshot::default()),
                 "clock" => world.store.lock().unwrap().clock_error = -1_000_000,

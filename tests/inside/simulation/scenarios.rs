@@ -219,7 +219,7 @@ fn a_long_pause_is_one_entry_or_a_backlog() {
         story(async |world| {
             three(&world, &quick("@every 1s", &format!("catch_up = '{catch_up}'\nhistory = 200")));
             world.at(1.5).await;
-            world.operate("a", |draft, now| operate::pause(draft, "me", None, now)).await;
+            world.operate("a", |draft, now| operate::pause(draft, "me", None, false, now)).await;
             world.at(151.5).await;
             assert_eq!(world.started("a"), [1]);
             world.operate("a", |draft, _| draft.record.paused = None).await;
