@@ -56,8 +56,8 @@ if not string.find(replication, 'role:master', 1, true) then
 end
 local replicas = tonumber(string.match(replication, 'connected_slaves:(%d+)')) or 0
 -- The first changes with every restart, the second with every promotion.
-local server = (string.match(call('INFO', 'server'), 'run_id:(%w+)') or '')
-  .. (string.match(replication, 'master_replid2:(%w+)') or '')
+local run_id = string.match(call('INFO', 'server'), 'run_id:(%w+)') or ''
+local server = run_id .. (string.match(replication, 'master_replid2:(%w+)') or '')
 
 local stamp, epoch, kept, replicated, last_server = 0, 0, 0, 0, nil
 local meta = call('HGET', KEYS[1], 'meta')
@@ -68,6 +68,10 @@ if meta then
   end
   stamp, epoch, kept, replicated = struct.unpack('>i8i8i8i8', meta, 9)
   last_server = sub(meta, 41)
+  -- Redis clears the second when it makes or frees its replication backlog.
+  if server == run_id .. string.rep('0', 40) and sub(last_server, 1, #run_id) == run_id then
+    server = last_server
+  end
 end
 
 local forgot = server ~= last_server or stamp < seen or epoch < known_epoch

@@ -23,6 +23,25 @@ pub fn process_name() -> String {
     format!("{}:{}", hostname(), std::process::id())
 }
 
+/// As `nohup` leaves SIGHUP.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Ends this process as the signal would have with no handler.
+pub fn die_of(signal: i32) {
+    // SAFETY: neither call takes a pointer.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}
+
 /// glibc keeps what one thread has freed from all others, and a large job list frees a lot.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -7,9 +7,11 @@ use crate::handler::Limits;
 use crate::handler::command::exit_code;
 use crate::handler::guardian::{End, Guardian, Spawn};
 use crate::{Guard, LockError, Locks, Release};
-use futures_util::future::select_all;
 use std::os::unix::process::CommandExt;
-use tokio::signal::unix::{SignalKind, signal};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::task::Poll;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::filter::LevelFilter;
 
 /// `EX_TEMPFAIL`: worth trying again later.
@@ -26,6 +28,41 @@ const FORWARDED: [i32; 7] = [
     libc::SIGUSR2,
     libc::SIGWINCH,
 ];
+
+const LEAVING: std::time::Duration = std::time::Duration::from_millis(100);
+
+/// Those of [`FORWARDED`] that the caller has not chosen to ignore.
+struct Signals(Vec<(i32, Signal)>);
+
+impl Signals {
+    fn catch() -> std::io::Result<Signals> {
+        let heeded = FORWARDED.into_iter().filter(|&number| !crate::os::is_ignored(number));
+        heeded
+            .map(|number| Ok((number, signal(SignalKind::from_raw(number))?)))
+            .collect::<Result<_, _>>()
+            .map(Signals)
+    }
+
+    async fn next(&mut self) -> i32 {
+        std::future::poll_fn(|cx| {
+            let came = self
+                .0
+                .iter_mut()
+                .find_map(|(number, signal)| signal.poll_recv(cx).is_ready().then_some(*number));
+            came.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    async fn next_fatal(&mut self) -> i32 {
+        loop {
+            match self.next().await {
+                libc::SIGWINCH => {}
+                number => return number,
+            }
+        }
+    }
+}
 
 pub async fn run(global: &Global, options: Lock) -> Done {
     log::start(global.json, LevelFilter::WARN).map_err(Failure::BadInput)?;
@@ -54,7 +91,17 @@ pub async fn run(global: &Global, options: Lock) -> Done {
         .lease(options.lease)
         .wait(options.wait.unwrap_or_default())
         .max_hold(options.max_hold);
-    let guard = match request.acquire().await {
+    let mut signals = Signals::catch()?;
+    let acquired = tokio::select! {
+      acquired = request.acquire() => acquired,
+      number = signals.next_fatal() => {
+        // The dropped request is giving up its place in the line.
+        tokio::time::sleep(LEAVING).await;
+        crate::os::die_of(number);
+        return Err(Failure::Silent(NOT_HAD));
+      }
+    };
+    let guard = match acquired {
         Ok(guard) => guard,
         Err(LockError::Invalid(message)) => return Err(Failure::BadInput(message)),
         Err(error) => {
@@ -74,12 +121,17 @@ pub async fn run(global: &Global, options: Lock) -> Done {
         inherit_stdio: true,
         ..Spawn::default()
     };
-    let end = attend(&guardian, spawn, &guard).await?;
+    let end = attend(&guardian, spawn, &guard, &mut signals).await;
     if guard.release().await == Release::Unconfirmed {
         print::warn("the release was not confirmed; the lock is free when its lease expires");
     }
     match end {
-        End::Exited { status, stopped: false } => Err(Failure::Silent(exit_code(status) as u8)),
+        End::Exited { status, stopped: false } => {
+            // A shell stops its script after Ctrl-C only if the command died of it.
+            (ExitStatus::from_raw(status).signal() == Some(libc::SIGINT))
+                .then(|| crate::os::die_of(libc::SIGINT));
+            Err(Failure::Silent(exit_code(status) as u8))
+        }
         End::Exited { status, stopped: true } => fail(
             (exit_code(status) as u8).max(1),
             "the command was stopped: the lock could not be renewed, or --max-hold had passed",
@@ -99,7 +151,7 @@ fn fail(code: u8, message: &str) -> Done {
 }
 
 /// Keeps the guardian's deadlines in step with the lease, and passes signals on.
-async fn attend(guardian: &Guardian, spawn: Spawn, guard: &Guard) -> std::io::Result<End> {
+async fn attend(guardian: &Guardian, spawn: Spawn, guard: &Guard, signals: &mut Signals) -> End {
     let limits = || {
         let (stop_at, trusted_until) = guard.limits();
         Limits {
@@ -108,16 +160,12 @@ async fn attend(guardian: &Guardian, spawn: Spawn, guard: &Guard) -> std::io::Re
             kill_at: trusted_until.min(stop_at + DEFAULT_KILL_AFTER),
         }
     };
-    let mut signals = FORWARDED
-        .iter()
-        .map(|&number| signal(SignalKind::from_raw(number)))
-        .collect::<Result<Vec<_>, _>>()?;
     let (mut command, _) = guardian.spawn(spawn, limits());
     loop {
         tokio::select! {
-            end = std::future::poll_fn(|cx| command.poll_end(cx)) => return Ok(end),
+            end = std::future::poll_fn(|cx| command.poll_end(cx)) => return end,
             () = guard.changed() => command.limit(limits()),
-            (_, index, _) = select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))) => command.signal(FORWARDED[index]),
+            number = signals.next() => command.signal(number),
         }
     }
 }

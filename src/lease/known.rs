@@ -2,8 +2,9 @@
 
 use super::Receipt;
 use crate::model::{self, Key, Record, Stamp, key};
-use crate::plan::{Draft, recovery};
+use crate::plan::{Draft, merge};
 use crate::store::{Change, Row, StoreError, Write};
+use crate::time::Time;
 use bytes::{Buf, BufMut, Bytes};
 
 /// A body starts with the last token and a count of edits.
@@ -16,6 +17,8 @@ pub struct Known {
     pub key: Key,
     /// The version that the store is thought to have.
     version: Stamp,
+    /// The newest version that has gone into this copy.
+    written: Stamp,
     token: Stamp,
     edits: u64,
     /// The encoded record, or nothing if there is none.
@@ -32,6 +35,7 @@ impl Known {
         Known {
             key,
             version: 0,
+            written: 0,
             token: 0,
             edits: 0,
             record: Bytes::new(),
@@ -136,11 +140,12 @@ impl Known {
         let (Ok(my_record), Ok(stored)) = (mine.record(), self.record()) else { return };
         let is_ahead = (mine.token, mine.edits) > (self.token, self.edits);
         let merged = match is_ahead {
-            true => recovery::restore(my_record, &stored),
-            false => recovery::merge(stored.clone(), &my_record),
+            true => merge::restore(my_record, Time(mine.written), &stored),
+            false => merge::merge(stored.clone(), &my_record),
         };
         if is_ahead {
             (self.token, self.edits) = (mine.token, mine.edits);
+            self.written = self.written.max(mine.written);
         }
         self.restoring = is_ahead || merged != stored;
         self.record = model::encode(&merged).into();
@@ -150,6 +155,7 @@ impl Known {
         let Row { version, mut body } = row.unwrap_or(Row { version: 0, body: Bytes::new() });
         let (token, edits) = (body.try_get_i64().unwrap_or(0), body.try_get_u64().unwrap_or(0));
         self.token = if token == JUST_GRANTED { version } else { token };
+        self.written = version;
         (self.version, self.edits, self.record, self.restoring) = (version, edits, body, false);
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 /// A job's record and history outlive its last listing by this long.
 pub const REMOVED_JOB_LIFE: Duration = Duration::from_secs(30 * 86_400);
+const UNLISTED_LEASE_LIFE: Duration = Duration::from_secs(3_600);
 const ENTRIES_AT_ONCE: u64 = 200;
 
 pub async fn locks(session: &Arc<Session>) -> Result<(), StoreError> {
@@ -29,6 +30,13 @@ pub async fn jobs(session: &Arc<Session>, live: &[Cohort]) -> Result<(), StoreEr
         {
             return;
         }
+        // Sooner, its nodes may only be restarting, and they know whether it is to run again.
+        if record.lease.as_ref().is_some_and(|lease| {
+            sense.now > plan::expiry(lease, sense.steady_since) + UNLISTED_LEASE_LIFE
+        }) {
+            plan::reap_unlisted(draft, sense.now);
+        }
+        let record = &mut draft.record;
         if sense.now < *record.unlisted_since.get_or_insert(sense.now) + REMOVED_JOB_LIFE {
             return;
         }

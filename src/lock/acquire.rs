@@ -49,6 +49,7 @@ struct Acquisition {
     /// The owner ids of earlier tries that may have been granted.
     unknown_owners: Vec<Uuid>,
     was_blocked: bool,
+    is_in_line: bool,
 }
 
 pub async fn acquire(client: Arc<Client>, wanted: Wanted) -> Result<Arc<Hold>, LockError> {
@@ -66,6 +67,7 @@ pub async fn acquire(client: Arc<Client>, wanted: Wanted) -> Result<Arc<Hold>, L
         gives_up_at,
         unknown_owners: Vec::new(),
         was_blocked: false,
+        is_in_line: false,
     };
     // The first try mostly succeeds, and is quicker in the caller's own task.
     let first = async move {
@@ -90,7 +92,10 @@ impl Acquisition {
             let now = host.now();
             let next_try = match setback {
                 Setback::NewEpoch(until) => until,
-                Setback::Refused(error, _) if now >= self.gives_up_at => break Err(error),
+                Setback::Refused(error, _) if now >= self.gives_up_at => {
+                    self.leave_line().await;
+                    break Err(error);
+                }
                 Setback::Refused(error, ahead) => {
                     self.gives_up_at.min(now + self.pause(&error, ahead))
                 }
@@ -209,7 +214,8 @@ impl Acquisition {
         let turn = Turn { since: *self.since.get_or_insert(sense.now), id: self.turn_id };
         self.unknown_owners.iter().for_each(|&owner| _ = lock::release(drafts, owner));
         if let Err(blocked) = lock::check(drafts, turn, sense.now, steady_since) {
-            if sense.moment < self.gives_up_at {
+            self.is_in_line = sense.moment < self.gives_up_at;
+            if self.is_in_line {
                 lock::stand_in_line(drafts, turn, sense.now);
             } else if !self.wanted.wait.is_zero() {
                 lock::leave_line(drafts, turn, sense.now);
@@ -234,6 +240,9 @@ impl Acquisition {
     }
 
     async fn leave_line(&mut self) {
+        if !self.is_in_line {
+            return;
+        }
         let (session, turn) =
             (&self.client.session, Turn { since: Time::default(), id: self.turn_id });
         let deadline = session.host.now() + lock::WAITER_LIFE;

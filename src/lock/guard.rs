@@ -43,7 +43,8 @@ impl Guard {
         self.limits().1.since(self.holds[0].trust.session.host.now())
     }
 
-    /// Fires before the lock can be lost, and when it has been held for its maximum.
+    /// Fires before the lock can be lost, when it has been held for its maximum, and when this guard
+    /// is released or dropped.
     pub fn cancellation(&self) -> &CancellationToken {
         &self.cancellation
     }
@@ -54,7 +55,7 @@ impl Guard {
     }
 
     /// Releases, and waits to learn what came of it.
-    pub async fn release(self) -> Release {
+    pub async fn release(mut self) -> Release {
         self.cancellation.cancel();
         let release = async |hold: Arc<Hold>| {
             let is_lost = hold.is_lost();
@@ -65,7 +66,7 @@ impl Guard {
             }
         };
         let mut worst = Release::Released;
-        for hold in self.holds {
+        for hold in std::mem::take(&mut self.holds) {
             worst = worst.max(release(hold).await);
         }
         worst
@@ -83,6 +84,12 @@ impl Guard {
     #[cfg(feature = "cli")]
     pub(crate) async fn changed(&self) {
         self.holds[0].trust.changed.notified().await;
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.cancellation.cancel();
     }
 }
 

@@ -20,6 +20,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
 use std::time::Duration;
+use tokio_util::sync::CancellationToken;
 
 const DEFAULT_MAX_HOLD: Duration = Duration::from_secs(86_400);
 
@@ -69,7 +70,14 @@ struct Client {
 #[derive(Clone)]
 pub struct Holder {
     client: Arc<Client>,
-    holds: Arc<tokio::sync::Mutex<Vec<Weak<Hold>>>>,
+    holdings: Arc<Mutex<Holdings>>,
+}
+
+#[derive(Default)]
+struct Holdings {
+    holds: Vec<Weak<Hold>>,
+    /// Names that are being asked for, and a token that fires when that has ended.
+    asked: Vec<(Vec<String>, CancellationToken)>,
 }
 
 /// Which locks to take, and on what terms.
@@ -153,7 +161,7 @@ impl Locks {
 
     /// A new party whose requests are re-entrant.
     pub fn holder(&self) -> Holder {
-        Holder { client: self.0.clone(), holds: Arc::default() }
+        Holder { client: self.0.clone(), holdings: Arc::default() }
     }
 
     /// The names that this client most often found held, with how often, most contended first.
@@ -190,6 +198,28 @@ impl Holder {
     /// Asks for several locks, of which this holder may already have some.
     pub fn lock_all(&self, names: impl IntoIterator<Item = impl Into<String>>) -> LockRequest {
         LockRequest { holder: Some(self.clone()), ..Locks(self.client.clone()).lock_all(names) }
+    }
+
+    /// What it has of `names`, or another request of its own for one of them that must end first.
+    fn enter(
+        &self,
+        names: &[String],
+        asking: &CancellationToken,
+    ) -> Result<Vec<Arc<Hold>>, CancellationToken> {
+        let Holdings { holds, asked } = &mut *self.holdings.lock().unwrap();
+        holds.retain(|hold| hold.strong_count() > 0);
+        asked.retain(|(_, ended)| !ended.is_cancelled());
+        let is_wanted = |hold: &Arc<Hold>| hold.names.iter().any(|name| names.contains(name));
+        let holds: Vec<_> = holds.iter().filter_map(Weak::upgrade).filter(is_wanted).collect();
+        let is_missing = |name: &&String| !holds.iter().any(|hold| hold.names.contains(name));
+        let missing: Vec<String> = names.iter().filter(is_missing).cloned().collect();
+        if let Some((_, ended)) =
+            asked.iter().find(|(names, _)| names.iter().any(|name| missing.contains(name)))
+        {
+            return Err(ended.clone());
+        }
+        asked.push((missing, asking.clone()));
+        Ok(holds)
     }
 }
 
@@ -232,17 +262,26 @@ impl LockRequest {
         let Some(holder) = holder else {
             return Ok(Guard::new(vec![acquire::acquire(client, terms).await?]));
         };
-        let mut known = holder.holds.lock().await;
-        known.retain(|hold| hold.strong_count() > 0);
-        let is_wanted = |hold: &Arc<Hold>| hold.names.iter().any(|name| terms.names.contains(name));
-        let mut holds: Vec<_> = known.iter().filter_map(Weak::upgrade).filter(is_wanted).collect();
+        let (asking, began) = (CancellationToken::new(), std::time::Instant::now());
+        let _ends_asking = asking.clone().drop_guard();
+        let mut holds = loop {
+            let sibling = match holder.enter(&terms.names, &asking) {
+                Ok(holds) => break holds,
+                Err(sibling) => sibling,
+            };
+            let patience = terms.wait.max(crate::lease::PATIENCE).saturating_sub(began.elapsed());
+            if tokio::time::timeout(patience, sibling.cancelled()).await.is_err() {
+                return Err(LockError::Held { name: terms.names.remove(0), holder: None });
+            }
+        };
+        terms.wait = terms.wait.saturating_sub(began.elapsed());
         if holds.iter().any(|hold| hold.is_lost()) {
             return Err(LockError::Lost);
         }
         terms.names.retain(|name| !holds.iter().any(|hold| hold.names.contains(name)));
         if !terms.names.is_empty() {
             holds.push(acquire::acquire(client, terms).await?);
-            known.extend(holds.last().map(Arc::downgrade));
+            holder.holdings.lock().unwrap().holds.extend(holds.last().map(Arc::downgrade));
         }
         Ok(Guard::new(holds))
     }

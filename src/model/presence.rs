@@ -65,12 +65,17 @@ pub struct Testimony {
     /// No node that it knew to be gone can have claimed after this stamp.
     pub departed_until: Stamp,
     pub doubt_until: Time,
+    /// It can speak only for the jobs that this cohort lists.
+    pub cohort: Cohort,
 }
 
 /// Opens an epoch for claims.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub epoch: Stamp,
     /// Whatever was due by this time and is still open may have run without a trace.
     pub doubt_until: Time,
+    /// The cohorts of the survivors, if anything can have been lost. A job that none of them lists
+    /// is in doubt until the epoch began.
+    pub vouching: Option<Vec<Cohort>>,
 }

@@ -42,6 +42,8 @@ pub struct Record {
     /// The bounds, the first exclusive, of ticks whose outcomes the store lost, until a node has
     /// recorded that.
     pub lost: Option<(Time, Time)>,
+    /// Set if the store forgot while no surviving node listed the job.
+    pub doubt_until: Option<Time>,
     /// The boot for which an `@reboot` job was last owed.
     pub boot: u64,
     /// Signals on their way to other jobs, stored in the same write as the outcome they report.

@@ -14,7 +14,7 @@ use crate::model::{ALERT_CHANNEL, Action, Entry, JobDef, Work, key};
 use crate::plan::lock::{self, Turn};
 use crate::plan::{self, Draft, View};
 use crate::store::{BATCH, Change, Lane, Reply, StoreError, Write};
-use crate::time::Moment;
+use crate::time::{Moment, Time};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +55,7 @@ fn view<'a>(standing: &'a Standing, sense: &Sense, able: bool, boot: u64) -> Vie
         now: sense.now,
         steady_since: sense.steady_since,
         doubt_until: standing.doubt_until,
+        vouching: standing.vouching.as_deref().map(|cohorts| (Time(standing.epoch), cohorts)),
         carried_since: standing.carried_since,
         cohort: standing.cohort,
         live_cohorts: &standing.live_cohorts,

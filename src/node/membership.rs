@@ -29,6 +29,7 @@ const GONE_LISTED: Duration = Duration::from_secs(600);
 pub struct Standing {
     pub epoch: Stamp,
     pub doubt_until: Time,
+    pub vouching: Option<Vec<Cohort>>,
     pub carried_since: Time,
     pub id: Uuid,
     pub cohort: Cohort,
@@ -91,6 +92,8 @@ impl Membership {
         if self.me.job_list != job_list {
             (self.me.job_list, self.me.cohort, self.carried_since, self.standing) =
                 (job_list, 0, None, None);
+            // Copies of the jobs that it has dropped will not be written back.
+            self.me.testimony.iter_mut().for_each(|testimony| testimony.cohort = 0);
         }
     }
 
@@ -109,10 +112,11 @@ impl Membership {
             return false;
         }
         if self.opened != 0 {
-            let testimony = self
-                .me
-                .testimony
-                .get_or_insert_with(|| Testimony { heard: self.me.heard, ..Testimony::default() });
+            let testimony = self.me.testimony.get_or_insert_with(|| Testimony {
+                heard: self.me.heard,
+                cohort: self.me.cohort,
+                ..Testimony::default()
+            });
             let new: Vec<Uuid> =
                 self.live.iter().copied().filter(|id| !testimony.live.contains(id)).collect();
             testimony.live.extend(new);
@@ -216,8 +220,11 @@ impl Membership {
         let wait = if expects_reports { self.wait().max(REPORT_PATIENCE) } else { self.wait() };
         let doubt_until =
             recovery::doubt_until(self.epoch, &roster).max(self.verdict.1.doubt_until);
-        (sense.moment >= sense.epoch_sighted + wait)
-            .then_some(Verdict { epoch: self.epoch.id, doubt_until })
+        (sense.moment >= sense.epoch_sighted + wait).then(|| Verdict {
+            epoch: self.epoch.id,
+            doubt_until,
+            vouching: recovery::vouching(self.epoch, &roster),
+        })
     }
 
     /// Takes a pulse's reply, and returns the announced records of jobs.
@@ -315,7 +322,7 @@ impl Membership {
     }
 
     fn open_if_allowed(&mut self, sense: &Sense) {
-        let (_, verdict) = self.verdict;
+        let (_, verdict) = &self.verdict;
         let stored = &self.written.0;
         if verdict.epoch != self.epoch.id
             || stored.reported != self.epoch.id
@@ -345,6 +352,7 @@ impl Membership {
         let standing = Standing {
             epoch: self.epoch.id,
             doubt_until: self.doubt_until,
+            vouching: verdict.vouching.clone(),
             carried_since: self.carried_since.unwrap_or(sense.now),
             id: self.me.id,
             cohort: self.me.cohort,

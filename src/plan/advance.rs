@@ -35,7 +35,7 @@ impl Refusal {
 pub fn advance(draft: &mut Draft, job: &JobDef, view: &View) -> Result<usize, Refusal> {
     let now = view.now;
     versions::register(draft, job, view);
-    recovery::record_lost(draft, job, now);
+    super::merge::record_lost(draft, job, now);
     if let Some(lease) = &mut draft.record.lease {
         // Only a clock that went back puts the expiry this far ahead.
         if lease.expires > now + lease.length + admit::CLOCK_WENT_BACK {

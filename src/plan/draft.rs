@@ -58,7 +58,11 @@ impl Draft {
     /// Adds an entry to the history and returns its number.
     pub(super) fn log(&mut self, job: &JobDef, entry: Entry) -> u64 {
         self.report(job, &entry);
-        let number = self.append(job.policy.history, entry.outcome);
+        self.log_unreported(job.policy.history, entry)
+    }
+
+    pub(super) fn log_unreported(&mut self, kept: u64, entry: Entry) -> u64 {
+        let number = self.append(kept, entry.outcome);
         self.write(number, entry);
         number
     }
@@ -66,8 +70,7 @@ impl Draft {
     /// Adds an entry for outcomes that the summary already counts and that were already reported.
     pub(super) fn stand_in(&mut self, job: &JobDef, entry: Entry) {
         let summary = self.record.summary.clone();
-        let number = self.append(job.policy.history, entry.outcome);
-        self.write(number, entry);
+        self.log_unreported(job.policy.history, entry);
         self.record.summary = summary;
     }
 

@@ -85,15 +85,7 @@ pub fn give_back(draft: &mut Draft, owner: Uuid) -> Settled {
 /// Records an expired lease. Ticks that came meanwhile stay open: the attempt may never have run.
 pub(super) fn reap(draft: &mut Draft, job: &JobDef, now: Time) {
     let Some(lease) = draft.record.lease.take() else { return };
-    let ending = Ending {
-        outcome: Outcome::Interrupted,
-        started_at: lease.since,
-        finished_at: now,
-        exit_code: None,
-        reason: Some("its lease expired".into()),
-        retry_after: None,
-        printed: None,
-    };
+    let ending = expired(&lease, now);
     let takeover = owe_again(draft, job, &lease, &ending);
     let token = draft.record.token;
     let news = entry(lease.clone(), token, &ending, takeover.is_some());
@@ -101,6 +93,25 @@ pub(super) fn reap(draft: &mut Draft, job: &JobDef, now: Time) {
     let entry = draft.log(job, news);
     draft.record.lapsed = Some(Box::new(Lapsed { lease, token, entry, takeover }));
     draft.announce = true;
+}
+
+/// The same for a job that no node lists, so that its settings are unknown and nothing follows.
+pub fn reap_unlisted(draft: &mut Draft, now: Time) {
+    let Some(lease) = draft.record.lease.take() else { return };
+    let (ending, token) = (expired(&lease, now), draft.record.token);
+    draft.log_unreported(u64::MAX, entry(lease, token, &ending, false));
+}
+
+fn expired(lease: &Held, now: Time) -> Ending {
+    Ending {
+        outcome: Outcome::Interrupted,
+        started_at: lease.since,
+        finished_at: now,
+        exit_code: None,
+        reason: Some("its lease expired".into()),
+        retry_after: None,
+        printed: None,
+    }
 }
 
 /// False if it is too late: another node has started the tick again.

@@ -9,6 +9,7 @@ pub mod alarm;
 mod draft;
 mod finish;
 pub mod lock;
+pub mod merge;
 pub mod operate;
 pub mod recovery;
 mod upstream;
@@ -16,7 +17,7 @@ pub mod versions;
 
 pub use advance::{advance, grant, next_wake};
 pub use draft::Draft;
-pub use finish::{Ending, Settled, finish, give_back};
+pub use finish::{Ending, Settled, finish, give_back, reap_unlisted};
 
 use crate::model::{Cohort, Held};
 use crate::time::Time;
@@ -31,6 +32,8 @@ pub struct View<'a> {
     /// Since when this node has watched the store's clock run without a jump.
     pub steady_since: Time,
     pub doubt_until: Time,
+    /// When the epoch began and who lived through that, if anything can have been lost.
+    pub vouching: Option<(Time, &'a [Cohort])>,
     /// When this node began to carry its job list. A new job's first tick is the next after it.
     pub carried_since: Time,
     pub cohort: Cohort,

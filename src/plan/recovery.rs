@@ -5,14 +5,14 @@
 
 use super::admit::{self, is_fresh};
 use super::{Draft, View};
-use crate::model::{Epoch, JobDef, Outcome, PRESENCE_LIFE, Presence, Record, Stamp, Testimony};
+use crate::model::{
+    Cohort, Epoch, JobDef, Outcome, PRESENCE_LIFE, Presence, Record, Stamp, Testimony,
+};
 use crate::time::Time;
 use uuid::Uuid;
 
 const IN_DOUBT: &str =
-    "in doubt: the store lost data, and a node that may have run it did not report";
-
-const OUTCOMES_LOST: &str = "the store lost the outcomes of these ticks; not all had succeeded";
+    "in doubt: the store may have lost data, and a node that may have run it did not report";
 
 /// The nodes that were alive in the gap and have not reported. `None` if no survivor has reported,
 /// so that nobody can tell.
@@ -44,6 +44,21 @@ pub fn doubt_until(epoch: Epoch, roster: &[(Stamp, &Presence)]) -> Time {
     doubts.max().unwrap_or_default()
 }
 
+pub fn vouching(epoch: Epoch, roster: &[(Stamp, &Presence)]) -> Option<Vec<Cohort>> {
+    epoch.kept.map(|_| testimonies(epoch, roster).map(|testimony| testimony.cohort).collect())
+}
+
+/// For a node that is about to list itself in the record.
+pub(super) fn doubt_if_unvouched(record: &mut Record, view: &View) {
+    if let Some((began, cohorts)) = view.vouching
+        && !record.schedule.is_empty()
+        && !record.carriers.iter().any(|carrier| cohorts.contains(&carrier.cohort))
+        && record.summary.last_finished < began
+    {
+        record.doubt_until = Some(began);
+    }
+}
+
 fn testimonies<'a>(
     epoch: Epoch,
     roster: &'a [(Stamp, &Presence)],
@@ -54,7 +69,7 @@ fn testimonies<'a>(
 
 /// Records as missed what may already have run, unless the job is idempotent.
 pub(super) fn drop_doubtful(draft: &mut Draft, job: &JobDef, view: &View) {
-    let until = view.doubt_until;
+    let until = view.doubt_until.max(draft.record.doubt_until.unwrap_or_default());
     if job.policy.idempotent || draft.record.owed.iter().all(|owed| owed.not_before > until) {
         return;
     }
@@ -68,101 +83,5 @@ pub(super) fn drop_doubtful(draft: &mut Draft, job: &JobDef, view: &View) {
         let doubtful = admit::owed_ticks(&owed, job, last);
         draft.pass(job, doubtful, Outcome::Missed, IN_DOUBT, view.now);
         draft.record.owed.extend(admit::rest_after(owed, job, doubtful.last));
-    }
-}
-
-/// What to write back when a `survivor`'s copy is ahead of what the store has `restored`.
-pub fn restore(mut survivor: Record, restored: &Record) -> Record {
-    survivor.lost = lost_outcomes(&survivor, restored);
-    // The dependants' records may have gone back too. They ignore what they have heard before.
-    let relayed = std::mem::take(&mut survivor.relayed);
-    survivor.outbox.splice(..0, relayed);
-    merge(survivor, restored)
-}
-
-/// Two copies may have gone on apart. The one with the later grant is kept, with the ticks that
-/// only the `other` has reached.
-pub fn merge(mut kept: Record, other: &Record) -> Record {
-    let cursor = kept.cursor;
-    if other.cursor > cursor {
-        let (beyond, across): (Vec<_>, Vec<_>) = other
-            .owed
-            .iter()
-            .filter(|owed| is_fresh(&owed.work) && owed.last_tick() > cursor)
-            .partition(|owed| owed.work.tick > cursor);
-        let tried = other.owed.iter().map(|owed| &owed.work).filter(|work| !is_fresh(work));
-        let tried = tried.chain(other.lease.iter().map(|held| &held.work)).map(|work| work.tick);
-        let unclear = tried.chain(across.iter().map(|owed| owed.last_tick())).max();
-        kept.lost = span([kept.lost, unclear.filter(|&to| to > cursor).map(|to| (cursor, to))]);
-        kept.owed.extend(beyond.into_iter().cloned());
-        (kept.cursor, kept.streak) = (other.cursor, None);
-    }
-    if other.history.end > kept.history.end {
-        (kept.history.end, kept.streak) = (other.history.end, None);
-    }
-    kept
-}
-
-fn span<const N: usize>(spans: [Option<(Time, Time)>; N]) -> Option<(Time, Time)> {
-    spans.into_iter().flatten().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
-}
-
-/// The ticks whose entries a `survivor`'s copy counts and the `restored` store lacks. Successes
-/// alone are let go: an entry that cast doubt on them could get them run again.
-fn lost_outcomes(survivor: &Record, restored: &Record) -> Option<(Time, Time)> {
-    let count = survivor.history.end.saturating_sub(restored.history.end) as usize;
-    let successes = survivor.summary.recent().take_while(|&outcome| outcome == Outcome::Succeeded);
-    let is_trouble = successes.count() < count.min(survivor.summary.recent().count());
-    let unfinished = |record: &Record| {
-        let owed = record.owed.iter().map(|owed| &owed.work);
-        owed.chain(record.lease.iter().map(|held| &held.work)).map(|work| work.tick).collect()
-    };
-    let (then, now): (Vec<Time>, Vec<Time>) = (unfinished(restored), unfinished(survivor));
-    let after = then.iter().map(|tick| tick.just_before()).fold(restored.cursor, Time::min);
-    let through = if now.contains(&survivor.cursor) {
-        survivor.cursor.just_before()
-    } else {
-        survivor.cursor
-    };
-    // After a wipe, all of the history is gone, and an entry would say nothing.
-    let new = (is_trouble && !restored.schedule.is_empty()).then_some((after, through));
-    span([new, survivor.lost, restored.lost])
-}
-
-/// Stands in for the lost entries. Alerts and dependants have heard of the real outcomes.
-pub(super) fn record_lost(draft: &mut Draft, job: &JobDef, now: Time) {
-    let lost = draft.record.lost.take();
-    if let Some(ticks) = lost.and_then(|(after, to)| admit::ticks_between(&job.schedule, after, to))
-    {
-        draft.stand_in(job, ticks.entry(Outcome::Interrupted, OUTCOMES_LOST, now));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::{Owed, Signal, Work};
-
-    #[test]
-    fn a_merge_keeps_the_ticks_that_only_the_losing_copy_owed() {
-        let owed =
-            |tick| Owed { work: Work::first(Time(tick)), not_before: Time(tick), through: None };
-        let kept = Record { cursor: Time(20), ..Record::default() };
-        let other =
-            Record { cursor: Time(24), owed: vec![owed(20), owed(24)], ..Record::default() };
-        let merged = merge(kept, &other);
-        assert_eq!((merged.cursor, merged.owed, merged.lost), (Time(24), vec![owed(24)], None));
-    }
-
-    #[test]
-    fn a_restored_job_tells_its_dependants_again() {
-        let entry = Box::new(super::super::draft::Ticks::one(Time(20)).entry(
-            Outcome::Succeeded,
-            "",
-            Time(21),
-        ));
-        let relayed = vec![("b".to_owned(), Signal::Ended { job: "a".into(), entry })];
-        let survivor = Record { relayed: relayed.clone(), ..Record::default() };
-        assert_eq!(restore(survivor, &Record::default()).outbox, relayed);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::draft::Ticks;
 use super::{Draft, MOST_OWED, View};
-use crate::model::{Entry, JobDef, Outcome, Owed, Signal, Upstream, UpstreamTick, Work};
+use crate::model::{Entry, JobDef, Outcome, Owed, Record, Signal, Upstream, UpstreamTick, Work};
 use crate::time::Time;
 
 /// A dependant remembers what it did about this many ticks.
@@ -88,6 +88,16 @@ fn remember(upstream: &mut Upstream, tick: Time) -> &mut UpstreamTick {
             index
         });
     &mut upstream.ticks[index]
+}
+
+/// Takes over what another copy of the record had released, unless this one has too.
+pub(super) fn release_once(record: &mut Record, owed: &Owed) {
+    let upstream = record.upstream.get_or_insert_default();
+    if upstream.forgotten < Some(owed.work.tick)
+        && !std::mem::replace(&mut remember(upstream, owed.work.tick).released, true)
+    {
+        record.owed.push(owed.clone());
+    }
 }
 
 /// A tick that an operator has run by hand is not run again when the jobs before it succeed.

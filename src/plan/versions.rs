@@ -11,6 +11,7 @@ pub(super) fn register(draft: &mut Draft, job: &JobDef, view: &View) {
     let record = &mut draft.record;
     record.unlisted_since = None;
     if !record.carriers.contains(&mine) {
+        super::recovery::doubt_if_unvouched(record, view);
         record.carriers.retain(|other| {
             other.cohort != mine.cohort && view.live_cohorts.contains(&other.cohort)
         });

@@ -19,6 +19,9 @@ const MACROS: [(&str, &str); 9] = [
     ("@secondly", "* * * * * *"),
 ];
 
+const FULL_NAMES: &str = "monday tuesday wednesday thursday friday saturday sunday january february march \
+                          april june july august september october november december";
+
 /// Each field's name and what it takes, seconds first.
 const FIELDS: [(&str, &str); 7] = [
     ("second", "0-59"),
@@ -70,6 +73,11 @@ pub fn parse(text: &str) -> Result<Expression, String> {
 }
 
 fn parse_fields(text: &str) -> Result<Rule, String> {
+    let shorten = |text: String, name: &str| {
+        if text.contains(name) { text.replace(name, &name[..3]) } else { text }
+    };
+    let names = FULL_NAMES.split(' ').filter(|_| text.contains(char::is_alphabetic));
+    let text = names.fold(text.to_owned(), shorten);
     let mut fields: Vec<&str> = text.split_whitespace().collect();
     match fields.len() {
         5 => fields.insert(0, "0"),

@@ -259,3 +259,38 @@ async fn names_leave_nothing_behind_and_each_step_is_one_round_trip() {
         2
     );
 }
+
+#[test]
+fn signals_are_heeded_as_flock_heeds_them() {
+    use std::os::unix::process::ExitStatusExt;
+    let rig = Rig::embedded("");
+    let script = "touch held; until test -e go; do sleep 0.1; done";
+    let mut nohup = std::process::Command::new("nohup");
+    nohup.args([crate::rig::SOLOCRON, "lock", "a", "--", "sh", "-c", script]);
+    let mut holder = rig.spawn("holder", nohup.current_dir(rig.folder.path()));
+    until("the lock", || rig.path("held").exists());
+    holder.signal(Signal::HUP);
+    rig.write("go", "");
+    assert_eq!(holder.exit_code(), Some(0));
+    let interrupted = rig
+        .command(&["lock", "a", "--", "perl", "-e", "$SIG{INT} = 'DEFAULT'; kill INT => $$"])
+        .status();
+    assert_eq!(interrupted.unwrap().signal(), Some(libc::SIGINT));
+}
+
+#[tokio::test]
+async fn a_dropped_guard_cancels_and_a_waiting_holder_can_still_re_enter() {
+    let folder = crate::support::folder();
+    let locks =
+        Locks::open(&format!("sqlite:{}/locks.db", folder.path().display()), "test").unwrap();
+    let (holder, other) = (locks.holder(), locks.lock("b").acquire().await.unwrap());
+    let _outer = holder.lock("a").acquire().await.unwrap();
+    let waiting = holder.lock("b").wait(Duration::from_secs(60)).acquire();
+    let (waited, ()) = tokio::join!(waiting, async {
+        assert_eq!(holder.lock("a").acquire().await.unwrap().count(), 2);
+        let cancellation = other.cancellation().clone();
+        drop(other);
+        assert!(cancellation.is_cancelled());
+    });
+    assert_eq!(waited.unwrap().count(), 1);
+}

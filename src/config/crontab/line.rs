@@ -83,7 +83,9 @@ fn count_fields(line: &str, has_user: bool) -> Result<usize, String> {
     let is_schedule =
         |words: &[&str]| Schedule::new(&[words.join(" ")], TimeZone::UTC, Vec::new()).is_ok();
     Ok(match words[..] {
-        [first, ..] if first.eq_ignore_ascii_case("@every") => 2,
+        [first, ..] if first.eq_ignore_ascii_case("@every") => {
+            (3..words.len()).rfind(|&count| is_schedule(&words[..count])).unwrap_or(2)
+        }
         [first, ..] if first.starts_with('@') => 1,
         [_, _, _, _, _, user, ..] if has_user && user.bytes().all(|byte| byte.is_ascii_digit()) => {
             5
@@ -97,7 +99,14 @@ fn count_fields(line: &str, has_user: bool) -> Result<usize, String> {
             7
         }
         [_, _, _, _, _, year, ..] if is_year(year) => 6,
-        [_, _, _, _, _, sixth, ..] if is_numeric_field(sixth) => {
+        [_, _, _, _, _, "-" | ",", ..] => return Err("a range or list cannot hold spaces".into()),
+        [_, _, _, _, _, sixth, ..]
+            if is_numeric_field(sixth)
+                || (words.len() == 7
+                    && !has_user
+                    && sixth.len() >= 3
+                    && is_schedule(&["* * * *", sixth])) =>
+        {
             return Err(
                 "in a crontab a sixth field is a year, as supercronic reads it; for seconds, \
                         write seven fields: the second first, and `*` for the year last"

@@ -17,10 +17,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 /// In these folders, a file's name is the user that its lines run as.
-const SPOOLS: [&str; 4] =
-    ["/var/spool/cron", "/var/spool/cron/crontabs", "/var/spool/cron/tabs", "/etc/crontabs"];
-const LEFTOVERS: [&str; 8] =
-    ["~", ".bak", ".orig", ".swp", ".dpkg-old", ".dpkg-dist", ".rpmsave", ".rpmnew"];
+const SPOOLS: [&str; 4] = ["spool/cron", "cron/crontabs", "cron/tabs", "etc/crontabs"];
+const LEFTOVERS: [&str; 11] = [
+    "~",
+    "#",
+    ".bak",
+    ".orig",
+    ".swp",
+    ".disabled",
+    ".off",
+    ".dpkg-old",
+    ".dpkg-dist",
+    ".rpmsave",
+    ".rpmnew",
+];
 /// Every later line gets a copy of each.
 const MOST_VARIABLES: usize = 1_000;
 
@@ -30,7 +40,10 @@ pub struct Crontab {
     jobs: Vec<(Vec<String>, Job)>,
     comments: Vec<String>,
     pub warnings: Vec<String>,
+    /// The first job of each name.
     by_name: HashMap<String, usize>,
+    /// The job that further lines with this name and these settings join.
+    by_variant: HashMap<String, usize>,
     problems: Vec<Problem>,
 }
 
@@ -62,7 +75,7 @@ impl Crontab {
                 ));
                 continue;
             }
-            let owner = SPOOLS.iter().any(|spool| folder == Path::new(spool)).then_some(&*name);
+            let owner = SPOOLS.iter().any(|spool| folder.ends_with(spool)).then_some(&*name);
             self.read_source(
                 &Source::read(&file)?,
                 system || in_cron_d || absolute.ends_with("etc/crontab"),
@@ -120,9 +133,12 @@ impl Crontab {
             );
         }
         if self.warnings.len() < 20 {
-            if line.stdin.is_some() && line.command.trim_end_matches(['"', '\'']).ends_with('+') {
+            if line.stdin.is_some()
+                && (line.command.trim_end_matches(['"', '\'']).ends_with('+')
+                    || line.command.rsplit(' ').next().is_some_and(|word| word.contains("://")))
+            {
                 self.warnings.push(format!(
-                    "{place}: `%` ends the command, as under cron; write `\\%` in a date format"
+                    "{place}: `%` ends the command, as under cron; write `\\%` in a date format or a URL"
                 ));
             } else if user.is_none() && line.command.starts_with("root ") {
                 self.warnings.push(format!(
@@ -130,41 +146,46 @@ impl Crontab {
                 ));
             }
         }
-        let job = job_for(line, user, above, place)?;
+        let mut job = job_for(line, user, above, place)?;
         let base = above.name.take().unwrap_or_else(|| name::name(line, user));
         let comments = std::mem::take(&mut self.comments);
-        for name in
-            (1..).map(|count| if count == 1 { base.clone() } else { format!("{base}-{count}") })
+        let variant = variant_name(&base, &job.settings.0);
+        // Lines that differ only in their schedule are one job, so no name hangs on their order.
+        if let Some((earlier_comments, earlier)) =
+            self.by_variant.get(&variant).map(|&index| &mut self.jobs[index])
         {
-            let Some(&index) = self.by_name.get(&name) else {
-                self.by_name.insert(name.clone(), self.jobs.len());
-                let mut job = job;
-                job.settings.0.insert(0, Setting::new("name", Value::Text(name), place));
-                self.jobs.push((comments, job));
-                break;
-            };
-            // Lines that differ only in their schedule are one job, so neither's name hangs on their order.
-            let (earlier_comments, earlier) = &mut self.jobs[index];
-            let [_, schedules, rest @ ..] = &mut earlier.settings.0[..] else {
-                unreachable!("it has a name and a schedule")
-            };
-            let stands_alone = |setting: &Setting| {
-                setting.text().is_ok_and(|text| {
-                    ["@every", "@reboot"].iter().any(|kind| text.to_lowercase().starts_with(kind))
-                })
-            };
-            if *rest == job.settings.0[1..]
-                && !stands_alone(schedules)
-                && !stands_alone(&job.settings.0[0])
-                && schedules.items().len() < 100
-            {
+            let schedules = &mut earlier.settings.0[1];
+            if !schedules.items().contains(&job.settings.0[0]) {
                 schedules.value = Value::List([schedules.items(), &job.settings.0[..1]].concat());
-                earlier_comments.extend(comments);
-                break;
             }
+            earlier_comments.extend(comments);
+            return Ok(());
         }
+        self.by_variant.insert(variant.clone(), self.jobs.len());
+        let first = *self.by_name.entry(base.clone()).or_insert(self.jobs.len());
+        // Namesakes all get the longer name. If the first kept the short one, a line put above it
+        // would take over its history.
+        let name = match self.jobs.get_mut(first) {
+            Some((_, first)) => {
+                first.settings.0[0].value =
+                    Value::Text(variant_name(&base, &first.settings.0[1..]));
+                variant
+            }
+            None => base,
+        };
+        job.settings.0.insert(0, Setting::new("name", Value::Text(name), place));
+        self.jobs.push((comments, job));
         Ok(())
     }
+}
+
+/// `base`, and a hash of the settings. The schedule counts only if it cannot be one of several.
+fn variant_name(base: &str, settings: &[Setting]) -> String {
+    let stands_alone = settings[0].text().is_ok_and(|text| {
+        ["@every", "@reboot"].iter().any(|kind| text.to_lowercase().starts_with(kind))
+    });
+    let identity: String = settings[usize::from(!stands_alone)..].iter().map(print::pair).collect();
+    format!("{base}-{}", name::digits(&identity))
 }
 
 /// The schedule is its first setting.

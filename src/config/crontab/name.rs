@@ -20,16 +20,21 @@ const INTERPRETERS: &[&str] =
 const LONGEST_PROGRAM: usize = 40;
 
 pub fn name(line: &JobLine, user: Option<&str>) -> String {
-    let identity =
-        [user.unwrap_or_default(), &line.command, line.stdin.as_deref().unwrap_or_default()]
-            .join("\0");
-    let hash = xxhash_rust::xxh3::xxh3_64(identity.as_bytes());
-    let digits: String = (0..8)
-        .filter_map(|place| char::from_digit((hash >> (place * 5) & 31) as u32, 32))
-        .collect();
+    let identity = [
+        user.unwrap_or_default(),
+        &line.command,
+        line.stdin.as_deref().unwrap_or_default().trim_end(),
+    ]
+    .join("\0");
+    let digits = digits(&identity);
     // `@reboot x` often stands beside `*/5 * * * * x`, and cannot share its job.
     let reboot = if line.schedule.eq_ignore_ascii_case("@reboot") { "-reboot" } else { "" };
     format!("{}{reboot}-{digits}", program(&line.command).unwrap_or("job".into()))
+}
+
+pub fn digits(identity: &str) -> String {
+    let hash = xxhash_rust::xxh3::xxh3_64(identity.as_bytes());
+    (0..8).filter_map(|place| char::from_digit((hash >> (place * 5) & 31) as u32, 32)).collect()
 }
 
 fn program(command: &str) -> Option<String> {

@@ -42,7 +42,7 @@ pub fn to_toml(crontab: &Crontab) -> Result<String, ConfigError> {
     Ok(text)
 }
 
-fn pair(setting: &Setting) -> String {
+pub(super) fn pair(setting: &Setting) -> String {
     format!("{} = {}", (*setting.name).to_toml_key(), value(setting))
 }
 

@@ -24,6 +24,8 @@ fn a_line_splits_as_cron_splits_it() {
         (" 5\t4 * * sun  a  b ", "5 4 * * sun", "a  b", ""),
         ("@daily a # not a comment", "@daily", "a # not a comment", ""),
         ("@every 90s a", "@every 90s", "a", ""),
+        ("@every 1h 30m a", "@every 1h 30m", "a", ""),
+        ("@every 2 hours a b", "@every 2 hours", "a b", ""),
         ("* * * * * date +\\%F", "* * * * *", "date +%F", ""),
         ("* * * * * cat%a%b\\%", "* * * * *", "cat", "a\nb%\n"),
         ("* * * * * A=1 a", "* * * * *", "A=1 a", ""),
@@ -73,8 +75,31 @@ fn a_bad_line_is_named_with_its_fix() {
         ("* * * * *", false, "too short"),
         ("* * * * * root", true, "a schedule, a user and a command"),
         ("0 0 12 * * 1 a", false, "seven fields"),
+        ("0 0 2 * * Monday a", false, "seven fields"),
+        ("0 0 * * 1 - 5 a", false, "cannot hold spaces"),
     ] {
         let error = ConfigError(read(line, has_user).problems).to_string();
         assert!(error.starts_with("tab:2:1: ") && error.contains(hint), "{error}");
     }
+}
+
+#[test]
+fn namesakes_keep_their_names_when_another_is_put_first() {
+    let two = "DB=a\n0 0 * * * dump\nDB=b\n0 1 * * * dump";
+    let (before, after) = (all(two, "name"), all(&format!("DB=c\n0 5 * * * dump\n{two}"), "name"));
+    assert!(before == after[1..] && before[0] != before[1] && !before.contains(&after[0]));
+}
+
+#[test]
+fn a_spool_names_its_user_wherever_it_is_mounted() {
+    let folder = tempfile::tempdir().unwrap();
+    let spool = folder.path().join("var/spool/cron/crontabs");
+    std::fs::create_dir_all(&spool).unwrap();
+    for name in ["nobody", "#nobody#", "nobody.disabled"] {
+        std::fs::write(spool.join(name), "CRON_TZ=UTC\n@daily a").unwrap();
+    }
+    let mut crontab = Crontab::default();
+    crontab.read(&spool, false).unwrap();
+    let [(_, job)] = &crontab.jobs[..] else { panic!("leftovers were read") };
+    assert_eq!(job.settings.get("user").unwrap().text().unwrap(), "nobody");
 }

@@ -108,3 +108,35 @@ fn outcomes_that_the_store_lost_get_one_entry_unless_all_were_successes() {
         assert_eq!(world.outcomes("a")[3..], ["interrupted 20-30", "failed 40"]);
     });
 }
+
+#[test]
+fn a_survivor_does_not_vouch_for_a_job_that_it_no_longer_lists() {
+    story(async |world| {
+        world.store.lock().unwrap().is_volatile = true;
+        let list = quick("@every 10s", "catch_up = 'all'");
+        let node = world.start("0", &list);
+        world.at(15.0).await;
+        let snapshot = world.store.lock().unwrap().data.clone();
+        world.at(32.0).await;
+        node.control.reload(world.workload(&list.replace("'a'", "'b'")));
+        world.at(34.0).await;
+        world.store.lock().unwrap().restore(snapshot);
+        world.at(45.0).await;
+        node.control.reload(world.workload(&list.replace("'a'", "'c'")));
+        node.control.reload(world.workload(&list));
+        world.at(55.0).await;
+        assert_eq!(world.started("a"), [10, 20, 30, 40, 50]);
+    });
+}
+
+#[test]
+fn the_lease_of_a_job_that_nobody_lists_any_more_still_gets_its_outcome() {
+    super::simulate(0, async |world| {
+        let holder = world.start("0", &job("@every 10s", 100.0, 0.0, ""));
+        world.at(12.0).await;
+        holder.machine.crash();
+        world.start("1", "");
+        world.at(3_800.0).await;
+        assert_eq!(world.outcomes("a"), ["interrupted 10"]);
+    });
+}

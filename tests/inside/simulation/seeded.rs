@@ -142,7 +142,8 @@ impl Run {
         }
         // A wipe that no node sees through is a new installation: nothing says that ticks were due.
         let witness = (0..3).find(|&index| {
-            self.troubled_until[index] < now && !self.nodes[index].machine.is_dead()
+            let node = &self.nodes[index];
+            self.troubled_until[index] < now && !node.machine.is_dead() && node.control.can_claim()
         });
         let age = world.between(0.0, 6.0) as usize;
         let (what, snapshot) = match witness.filter(|_| world.chance(0.3)) {
