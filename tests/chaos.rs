@@ -44,9 +44,11 @@ impl Store {
         }
     }
 
-    fn fail(&mut self, random: &mut fastrand::Rng) -> &'static str {
+    fn fail(&mut self, random: &mut fastrand::Rng, flushed: &mut Vec<Vec<u8>>) -> &'static str {
         match self {
             Store::Redis(redis) if random.bool() => {
+                redis.order("SAVE");
+                flushed.push(std::fs::read(redis.folder.path().join("dump.rdb")).unwrap());
                 redis.order("FLUSHALL");
                 "flush"
             }
@@ -169,6 +171,16 @@ fn date_back_frozen_steps(ledger: &mut [Event], freezes: &[(String, i64, i64)]) 
     moved
 }
 
+fn history_in<'a>(dump: &[u8], jobs: impl Iterator<Item = &'a str>) -> Vec<Recorded> {
+    let mut redis = Redis::start();
+    std::fs::write(redis.folder.path().join("dump.rdb"), dump).unwrap();
+    redis.restart();
+    let rig = Rig::new(&redis.url(), "");
+    jobs.filter(|job| rig.run(&format!("status {job}")).code == 0)
+        .flat_map(|job| rig.recorded(job))
+        .collect()
+}
+
 fn run(mut store: Store) {
     let (least_faults, least_attempts) = (setting("FAULTS", 12), setting("ATTEMPTS", 500));
     let mut random = fastrand::Rng::with_seed(setting("SEED", 1));
@@ -185,6 +197,7 @@ fn run(mut store: Store) {
     let mut nodes = [0, 1, 2].map(start).map(Node::ready);
     let mut locker = start_locker(&rig, &routes[0].0);
     let (began, mut faults, mut freezes) = (now_micros(), BTreeMap::new(), Vec::new());
+    let mut flushed = Vec::new();
     let ledger_size = || std::fs::metadata(rig.path("ledger")).map_or(0, |ledger| ledger.len());
     // An attempt writes under 300 bytes, on average.
     for round in
@@ -196,7 +209,7 @@ fn run(mut store: Store) {
             (5, _) => {
                 // Some node must have read the records, or a flush is just a new installation.
                 rig.await_more("quick0", 1);
-                let fault = store.fail(&mut random);
+                let fault = store.fail(&mut random, &mut flushed);
                 pause(1_500);
                 fault
             }
@@ -288,7 +301,19 @@ fn run(mut store: Store) {
         lock: Some("shared".into()),
         ..Rules::every("locker", i64::from(i32::MAX))
     });
-    let violations = checker::judge(&rules, &ledger, &history, due, may_forget);
+    let mut violations = checker::judge(&rules, &ledger, &history, due.clone(), may_forget);
+    if !violations.is_empty() {
+        // A node that is killed does not log its last outcomes, and a flush may since have taken them.
+        let named = format!("{violations:?}");
+        let jobs = || {
+            rules
+                .iter()
+                .map(|rules| &*rules.job)
+                .filter(|job| named.contains(&format!(" of {job} have")))
+        };
+        history.extend(flushed.iter().flat_map(|dump| history_in(dump, jobs())));
+        violations = checker::judge(&rules, &ledger, &history, due, may_forget);
+    }
     let starts = |is_counted: fn(&str) -> bool| {
         ledger.iter().filter(|event| event.step == Step::Start && is_counted(&event.job)).count()
     };

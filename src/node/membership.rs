@@ -16,9 +16,6 @@ use std::time::Duration;
 use uuid::Uuid;
 
 const PRESENCE_PERIOD: Duration = Duration::from_secs(1);
-/// A newcomer waits this long at most to be seen. If it dies with the store, those who saw it know
-/// that its ticks are in doubt.
-const WITNESS_PATIENCE: Duration = Duration::from_secs(1);
 /// Known nodes get this long to report in a new epoch, however short the leases.
 const REPORT_PATIENCE: Duration = Duration::from_secs(5);
 /// The presence of a node that is gone stays listed for this long.
@@ -343,10 +340,13 @@ impl Membership {
             (self.opened, self.me.testimony) = (self.epoch.id, None);
         }
         let (joined, joined_at) = self.joined;
+        // If a newcomer dies with the store, those who saw it know that its ticks are in doubt. They
+        // may be dead themselves, so it waits no longer than a takeover from them would.
+        let patience = self.me.longest_lease.min(PRESENCE_LIFE);
         let is_witnessed = self.epoch.kept.is_none()
             || self.live.is_empty()
             || self.live_peers().any(|peer| peer.heard >= joined)
-            || sense.moment >= joined_at + WITNESS_PATIENCE;
+            || sense.moment >= joined_at + patience;
         let peers = self.live_peers().filter(|peer| peer.state == NodeState::Running);
         let claimers: Vec<_> = peers.chain([&self.me]).map(|node| (node.id, node.cohort)).collect();
         let standing = Standing {

@@ -6,6 +6,8 @@ use crate::time::Time;
 
 /// Signals beyond this many push out the oldest.
 pub(super) const MOST_SIGNALS: usize = 1_000;
+/// For each dependant.
+const RELAYED_KEPT: usize = 4;
 /// Shrinking `history` deletes at most this many entries in one write.
 const MOST_TRIMMED: u64 = 100;
 
@@ -166,9 +168,6 @@ impl Draft {
     /// Moves the signals for the job named `to` into its record.
     pub fn relay(&mut self, to: &str, receiver: &mut Draft) {
         let Record { outbox, relayed, .. } = &mut self.record;
-        if outbox.iter().any(|(addressee, _)| addressee == to) {
-            relayed.retain(|(addressee, _)| addressee != to);
-        }
         for (addressee, signal) in outbox.extract_if(.., |(addressee, _)| addressee == to) {
             if matches!(signal, Signal::Ended { .. }) {
                 relayed.push((addressee, signal.clone()));
@@ -176,6 +175,10 @@ impl Draft {
             push_bounded(&mut receiver.record.inbox, signal);
             receiver.announce = true;
         }
+        let is_theirs = |(addressee, _): &(String, Signal)| addressee == to;
+        let excess =
+            relayed.iter().filter(|sent| is_theirs(sent)).count().saturating_sub(RELAYED_KEPT);
+        relayed.extract_if(.., |sent| is_theirs(sent)).take(excess).for_each(drop);
     }
 }
 

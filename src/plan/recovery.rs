@@ -67,9 +67,13 @@ fn testimonies<'a>(
     reports.filter_map(|(_, node)| node.testimony.as_ref())
 }
 
+pub(super) fn doubt_of(record: &Record, view: &View) -> Time {
+    view.doubt_until.max(record.doubt_until.unwrap_or_default())
+}
+
 /// Records as missed what may already have run, unless the job is idempotent.
 pub(super) fn drop_doubtful(draft: &mut Draft, job: &JobDef, view: &View) {
-    let until = view.doubt_until.max(draft.record.doubt_until.unwrap_or_default());
+    let until = doubt_of(&draft.record, view);
     if job.policy.idempotent || draft.record.owed.iter().all(|owed| owed.not_before > until) {
         return;
     }

@@ -4,6 +4,7 @@ use super::draft::Ticks;
 use super::{Draft, MOST_OWED, View};
 use crate::model::{Entry, JobDef, Outcome, Owed, Record, Signal, Upstream, UpstreamTick, Work};
 use crate::time::Time;
+use std::time::Duration;
 
 /// A dependant remembers what it did about this many ticks.
 const TICKS_REMEMBERED: usize = 400;
@@ -29,10 +30,12 @@ pub(super) fn read_inbox(draft: &mut Draft, job: &JobDef, view: &View) {
 /// When the dependant could first have been released. If the store lost data since the tick, an
 /// idempotent job may have succeeded twice, and its dependant may have run after the first time.
 fn releasable_since(entry: &Entry, doubt_until: Time) -> Time {
+    // A second run would have had to wait out the first one's lease.
+    let was_punctual = |started_at| started_at < entry.tick + Duration::from_secs(1);
     let is_first_success = entry
         .attempt
         .as_ref()
-        .is_some_and(|attempt| attempt.requested_by.is_some() || attempt.started_at <= doubt_until);
+        .is_some_and(|attempt| attempt.requested_by.is_some() || was_punctual(attempt.started_at));
     if entry.tick <= doubt_until && !is_first_success { entry.tick } else { entry.finished_at }
 }
 
@@ -75,7 +78,8 @@ fn hear(draft: &mut Draft, job: &JobDef, from: String, entry: &Entry, view: &Vie
         .chain(draft.record.lease.iter().map(|held| &held.work))
         .any(|work| work.tick == tick);
     if release && !is_pending {
-        owe(draft, Work::first(tick), releasable_since(entry, view.doubt_until).min(at));
+        let since = releasable_since(entry, super::recovery::doubt_of(&draft.record, view));
+        owe(draft, Work::first(tick), since.min(at));
     } else if skip {
         draft.pass(job, ticks, Outcome::Skipped, &reason, at);
     }

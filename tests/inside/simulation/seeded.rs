@@ -43,6 +43,7 @@ struct Run {
     nodes: Vec<SimulatedNode>,
     /// When each node was last started or disturbed, and when that ends.
     troubled_until: [f64; 3],
+    last_start: f64,
     snapshots: Vec<Snapshot>,
     /// The store's data and its clock fail apart, and at least this far apart.
     store_calm_until: f64,
@@ -68,7 +69,8 @@ impl Run {
             if self.nodes[index].machine.is_dead() && self.world.chance(chance) {
                 self.nodes[index] =
                     self.world.start_with(&format!("n{index}"), self.workload.clone());
-                self.troubled_until[index] = self.elapsed() + 2.0;
+                (self.troubled_until[index], self.last_start) =
+                    (self.elapsed() + 2.0, self.elapsed());
                 self.story.push(format!("{:.3} start n{index}", self.elapsed()));
             }
         }
@@ -145,7 +147,9 @@ impl Run {
             let node = &self.nodes[index];
             self.troubled_until[index] < now && !node.machine.is_dead() && node.control.can_claim()
         });
-        let age = world.between(0.0, 6.0) as usize;
+        // Nor can anybody know what a node did that no survivor has seen.
+        let may_be_unseen = witness.is_none() && now < self.last_start + 7.0;
+        let age = if may_be_unseen { 0 } else { world.between(0.0, 6.0) as usize };
         let (what, snapshot) = match witness.filter(|_| world.chance(0.3)) {
             Some(witness) => {
                 self.spared = (witness, now + 6.0);
@@ -190,6 +194,7 @@ fn run_seed(seed: u64) -> Report {
             workload,
             nodes,
             troubled_until,
+            last_start: f64::MIN,
             snapshots: Vec::new(),
             store_calm_until: 0.0,
             spared: (0, 0.0),

@@ -17,6 +17,8 @@ pub struct Snapshot {
     meta: Meta,
     /// Each with the stamp at which it was last announced.
     records: BTreeMap<Key, (Row, Stamp)>,
+    /// How many entries had been withdrawn.
+    withdrawals: usize,
 }
 
 #[derive(Default)]
@@ -28,9 +30,13 @@ pub struct Memory {
     pub is_down: bool,
     pub clock_error: i64,
     pub requests: u64,
-    /// By the epoch in which each was written, its job, and its number.
-    pub entries: BTreeMap<(Stamp, String, u64), (String, Entry)>,
+    withdrawn: Vec<(Place, (String, Entry))>,
+    /// Those that a rollback has lost as well.
+    pub entries: BTreeMap<Place, (String, Entry)>,
 }
+
+/// The epoch in which an entry was written, its job, and its number.
+type Place = (Stamp, String, u64);
 
 impl Snapshot {
     pub fn has(&self, key: &Key) -> bool {
@@ -40,12 +46,13 @@ impl Snapshot {
 
 impl Memory {
     pub fn restore(&mut self, snapshot: Snapshot) {
+        self.entries.extend(self.withdrawn.drain(snapshot.withdrawals.min(self.withdrawn.len())..));
         (self.data, self.restored) = (snapshot, true);
     }
 
     fn exchange(&mut self, request: &Request, now: Time) -> Reply {
         self.requests += 1;
-        let Snapshot { meta, records } = &mut self.data;
+        let Snapshot { meta, records, withdrawals } = &mut self.data;
         let restored = std::mem::take(&mut self.restored) || (self.is_volatile && meta.stamp == 0);
         let read = |key: &str| Ok::<_, Infallible>(records.get(key).map(|(row, _)| row.clone()));
         let Ok((mut reply, changes)) =
@@ -75,10 +82,11 @@ impl Memory {
                 let place = (meta.epoch.id, record.to_owned(), number);
                 match model::decode(body) {
                     Some(entry) => _ = self.entries.insert(place, (job.into(), entry)),
-                    None => _ = self.entries.remove(&place),
+                    None => self.withdrawn.extend(self.entries.remove_entry(&place)),
                 }
             }
         }
+        *withdrawals = self.withdrawn.len();
         if let Some(after) = request.announced_after.filter(|_| reply.accepted) {
             let announced = records.iter().filter(|(_, (_, announced))| *announced > after);
             reply.announced = announced.map(|(key, (row, _))| (key.clone(), row.clone())).collect();
