@@ -161,8 +161,13 @@ pub(super) fn owed_ticks(owed: &Owed, job: &JobDef, last: Time) -> Ticks {
 
 /// Drops the ticks up to `dropped` from a run of owed ticks, and returns the rest.
 pub(super) fn rest_after(owed: Owed, job: &JobDef, dropped: Time) -> Option<Owed> {
+    let tick =
+        with_schedule(job, &owed.through.as_ref()?.1, |schedule| schedule.next_after(dropped))??;
+    rest_from(owed, tick)
+}
+
+pub(super) fn rest_from(owed: Owed, tick: Time) -> Option<Owed> {
     let (last, text) = owed.through?;
-    let tick = with_schedule(job, &text, |schedule| schedule.next_after(dropped))??;
     (tick <= last).then(|| Owed {
         work: Work { tick, ..owed.work },
         not_before: owed.not_before.max(tick),

@@ -3,6 +3,7 @@
 use super::Draft;
 use super::admit::{self, is_fresh};
 use crate::model::{JobDef, Outcome, Owed, Record, Signal};
+use crate::schedule::Schedule;
 use crate::time::Time;
 
 const OUTCOMES_LOST: &str = "the store lost the outcomes of these ticks; not all had succeeded";
@@ -56,22 +57,27 @@ pub fn merge(mut kept: Record, other: &Record) -> Record {
     }
     let cursor = kept.cursor;
     if other.cursor > cursor {
-        let (beyond, across): (Vec<_>, Vec<_>) = other
-            .owed
-            .iter()
-            .filter(|owed| is_fresh(&owed.work) && owed.last_tick() > cursor)
-            .partition(|owed| owed.work.tick > cursor);
+        let fresh = other.owed.iter().filter(|owed| is_fresh(&owed.work));
+        kept.owed.extend(fresh.filter_map(|owed| part_after(owed, cursor)));
         let tried = other.owed.iter().map(|owed| &owed.work).filter(|work| !is_fresh(work));
         let tried = tried.chain(other.lease.iter().map(|held| &held.work)).map(|work| work.tick);
-        let unclear = tried.chain(across.iter().map(|owed| owed.last_tick())).max();
+        let unclear = tried.max();
         kept.lost = span([kept.lost, unclear.filter(|&to| to > cursor).map(|to| (cursor, to))]);
-        kept.owed.extend(beyond.into_iter().cloned());
+
         (kept.cursor, kept.streak) = (other.cursor, None);
     }
     if other.history.end > kept.history.end {
         (kept.history.end, kept.streak) = (other.history.end, None);
     }
     kept
+}
+
+fn part_after(owed: &Owed, cursor: Time) -> Option<Owed> {
+    if owed.work.tick > cursor {
+        return Some(owed.clone());
+    }
+    let schedule = Schedule::from_text(&owed.through.as_ref()?.1).ok()?;
+    admit::rest_from(owed.clone(), schedule.next_after(cursor)?)
 }
 
 fn span<const N: usize>(spans: [Option<(Time, Time)>; N]) -> Option<(Time, Time)> {
@@ -123,6 +129,9 @@ mod tests {
             Record { cursor: Time(24), owed: vec![owed(20), owed(24)], ..Record::default() };
         let merged = merge(kept, &other);
         assert_eq!((merged.cursor, merged.owed, merged.lost), (Time(24), vec![owed(24)], None));
+        let run =
+            Owed { through: Some((Time(8_000_000), "@every 4s|UTC".into())), ..owed(4_000_000) };
+        assert_eq!(part_after(&run, Time(4_000_000)), Some(owed(8_000_000)));
     }
 
     #[test]
