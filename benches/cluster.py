@@ -1,6 +1,6 @@
 """Start lag: several nodes, and jobs that are all due in the same second.
 
-A node reads PORT or STORE, JOBS, CRON, PERIOD_MS, PHASE_MS, LEASE_MS, WORK_MS and OUT from its
+A node reads PORT or STORE, JOBS, CRON, PERIOD_MS, LEASE_MS, WORK_MS and OUT from its
 environment, and prints "ready" once it can claim. On SIGTERM it writes a line
 "<job> <tick in ms> <start in µs>" for each start to OUT, and exits.
 """
@@ -20,7 +20,6 @@ PROGRAMS = {
     "tokio-cron-scheduler": PEERS / "tcs",
 }
 PEER_TUNING = {"THREADS": 1, "PIPELINE": 1024}
-TICKS = 3
 
 Figures = dict[str, float]
 
@@ -62,7 +61,7 @@ def sleep_until(moment: float) -> None:
 
 def start_lag(peer: str, jobs: int, store: str = "redis", nodes: int = 3) -> Figures:
     """One run. The first whole period after the nodes are ready is a warm-up."""
-    period = 5 if jobs <= 10_000 else 10
+    period, ticks = (1, 15) if jobs == 1 else (5, 3) if jobs <= 10_000 else (10, 3)
     with ExitStack() as stack:
         redis = Redis(stack)
         settings: dict[str, object] = {
@@ -70,7 +69,6 @@ def start_lag(peer: str, jobs: int, store: str = "redis", nodes: int = 3) -> Fig
             "JOBS": jobs,
             "CRON": f"0-59/{period} * * * * *",
             "PERIOD_MS": period * 1000,
-            "PHASE_MS": 0,
         }
         if store == "postgres":
             settings["STORE"] = postgres(stack)
@@ -79,21 +77,23 @@ def start_lag(peer: str, jobs: int, store: str = "redis", nodes: int = 3) -> Fig
         cluster = Cluster(stack, peer, settings, nodes)
         first = (math.ceil(time.time() / period) + 1) * period
         cpu = []
-        for moment in first, first + TICKS * period:
+        for moment in first, first + ticks * period:
             sleep_until(moment - 0.4)
             cpu.append(redis.cpu_seconds())
         megabytes = cluster.peak_megabytes()
-        starts = [row for row in cluster.stop() if 0 <= row[2] / 1000 - first < TICKS * period]
+        starts = [row for row in cluster.stop() if 0 <= row[2] / 1000 - first < ticks * period]
     lags = sorted(at / 1000 - tick for _, _, tick, at in starts)
     distinct, shares = len({row[1:3] for row in starts}), Counter(row[0] for row in starts)
-    return {
+    figures = {
         "p50 ms": lags[len(lags) // 2],
         "p99 ms": lags[math.ceil(len(lags) * 0.99) - 1],
         "early": sum(lag < 0 for lag in lags),
         "doubled": len(starts) - distinct,
-        "missed": jobs * TICKS - distinct,
-        "Redis µs a run": (cpu[1] - cpu[0]) / len(starts) * 1e6,
+        "missed": jobs * ticks - distinct,
         "MB a node": megabytes,
         "% off an even share": max(abs(shares[n] * nodes / len(starts) - 1) for n in range(nodes))
         * 100,
     }
+    if "redis" in store:
+        figures["Redis µs a run"] = (cpu[1] - cpu[0]) / len(starts) * 1e6
+    return figures

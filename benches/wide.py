@@ -68,8 +68,10 @@ def commands(jobs: int) -> Figures:
         seconds["lock"] = timed("lock", "name", "--lease", "1s", "-c", path, "--", "true")
         for page in ["/api/jobs", "/api/timeline", "/metrics"]:
             seconds[page] = fetched(port, page)
+        with path.open("a") as file:
+            file.write("[[job]]\nname = 'new'\nschedule = '@reboot'\ncommand = 'true'\n")
         node.send_signal(signal.SIGHUP)
-        seconds["reload"] = wait_for(lambda: "reloaded" in log.read_text())
+        seconds["reload"] = wait_for(lambda: "new: started" in log.read_text())
     return {f"{what} ms": taken * 1000 for what, taken in seconds.items()}
 
 
@@ -85,4 +87,7 @@ def catch_up(jobs: int) -> Figures:
         began, cluster = time.time(), Cluster(stack, "solocron", settings, nodes=1)
         time.sleep(1)
         starts = cluster.stop()
-    return {"ms": max(row[3] for row in starts) / 1000 - began * 1000, "missed": jobs - len(starts)}
+    return {
+        "ms": max(row[3] for row in starts) / 1000 - began * 1000,
+        "missed": jobs - len({row[1] for row in starts}),
+    }

@@ -14,6 +14,8 @@ type Outcome = Result<(Receipt, Vec<(usize, Option<Row>)>), StoreError>;
 pub struct Queue {
     waiting: VecDeque<Submission>,
     senders: usize,
+    /// Senders whose request is taking long. They leave room for others.
+    stalled: usize,
     /// A sender has been spawned and has not yet taken its first batch.
     starting: bool,
 }
@@ -23,6 +25,9 @@ struct Submission {
     changes: Vec<Change>,
     outcome: oneshot::Sender<Outcome>,
 }
+
+const STALLED_AFTER: std::time::Duration = std::time::Duration::from_millis(50);
+const MOST_STALLED: usize = 3;
 
 fn most_senders(lane: Lane, waiting: usize) -> usize {
     match lane {
@@ -53,7 +58,10 @@ impl Session {
     }
 
     fn add_sender(self: &Arc<Self>, lane: Lane, queue: &mut Queue) {
-        if !queue.starting && queue.senders < most_senders(lane, queue.waiting.len()) {
+        if !queue.starting
+            && queue.senders
+                < most_senders(lane, queue.waiting.len()) + queue.stalled.min(MOST_STALLED)
+        {
             (queue.starting, queue.senders) = (true, queue.senders + 1);
             self.host.spawn(Box::pin(self.clone().send_batches(lane)));
         }
@@ -66,7 +74,8 @@ impl Session {
                 batch.iter().map(|submission| submission.changes.len()).collect();
             let changes =
                 batch.iter_mut().flat_map(|submission| submission.changes.drain(..)).collect();
-            let result = self.exchange(lane, terms, changes, None).await;
+            let result =
+                self.stand_aside_if_slow(lane, self.exchange(lane, terms, changes, None)).await;
             let mut result =
                 result.map(|(receipt, reply)| (receipt, reply.conflicts.into_iter().peekable()));
             let mut first = 0;
@@ -82,6 +91,27 @@ impl Session {
                 first += size;
             }
         }
+    }
+
+    async fn stand_aside_if_slow<T>(
+        self: &Arc<Self>,
+        lane: Lane,
+        request: impl Future<Output = T>,
+    ) -> T {
+        let mut request = std::pin::pin!(request);
+        if let Ok(result) = tokio::time::timeout(STALLED_AFTER, &mut request).await {
+            return result;
+        }
+        {
+            let mut queue = self.queues[lane as usize].lock().unwrap();
+            queue.stalled += 1;
+            if !queue.waiting.is_empty() {
+                self.add_sender(lane, &mut queue);
+            }
+        }
+        let result = request.await;
+        self.queues[lane as usize].lock().unwrap().stalled -= 1;
+        result
     }
 
     /// `None` retires the sender.

@@ -139,10 +139,12 @@ impl Known {
         let Some(mine) = mine else { return };
         let (Ok(my_record), Ok(stored)) = (mine.record(), self.record()) else { return };
         let is_ahead = (mine.token, mine.edits) > (self.token, self.edits);
-        let merged = match is_ahead {
+        let lost = merge::lost_outcomes(&my_record, &stored);
+        let mut merged = match is_ahead {
             true => merge::restore(my_record, Time(mine.written), &stored),
             false => merge::merge(stored.clone(), &my_record),
         };
+        merged.lost = merge::span([merged.lost, lost]);
         if is_ahead {
             (self.token, self.edits) = (mine.token, mine.edits);
             self.written = self.written.max(mine.written);

@@ -117,6 +117,14 @@ impl Owed {
     }
 }
 
+impl Record {
+    /// The work that is held or owed, each with the last tick that it stands for.
+    pub fn pending(&self) -> impl Iterator<Item = (&Work, Time)> {
+        let held = self.lease.iter().map(|held| (&held.work, held.work.tick));
+        held.chain(self.owed.iter().map(|owed| (&owed.work, owed.last_tick())))
+    }
+}
+
 /// Enough of the history for a status line.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
@@ -227,4 +235,6 @@ pub struct Acted {
     pub at: Time,
     pub by: String,
     pub what: String,
+    /// It paused or resumed the job.
+    pub sets_pause: bool,
 }

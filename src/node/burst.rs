@@ -150,7 +150,11 @@ impl Scheduler {
 
     fn attend_at(&self) -> Moment {
         let has_room = self.shared.finishing.load(Ordering::Relaxed) < MOST_FINISHING;
-        let by = |by: Moment| if has_room { by.min(self.burst.until) } else { by };
+        let by = |by: Moment| match () {
+            () if self.shared.aborting.is_cancelled() => Moment(0),
+            () if has_room => by.min(self.burst.until),
+            () => by,
+        };
         self.burst.attend_by.map_or(Moment::NEVER, by)
     }
 

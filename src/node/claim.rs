@@ -143,10 +143,9 @@ impl Scheduler {
             return None;
         };
         let is_command = matches!(job.action, Action::Command(_));
-        if is_command && self.spawns.room(&self.shared) == 0 {
-            self.spawns
-                .waiting
-                .extend((!std::mem::replace(&mut slot.awaits_spawn, true)).then_some(id));
+        let must_wait = is_command && self.spawns.room(&self.shared) == 0;
+        if must_wait && !slot.fresh {
+            self.spawns.hold_back(id, slot);
             return None;
         }
         if !slot.fresh && !slot.leads {
@@ -168,6 +167,10 @@ impl Scheduler {
         let has_room =
             self.running < self.workload.max_concurrent.unwrap_or(usize::MAX) || !takes_room(&job);
         match next {
+            Ok(_) if must_wait => {
+                self.spawns.hold_back(id, slot);
+                return None;
+            }
             Ok(index) if has_room && job.policy.locks.is_empty() => {
                 let work = plan::grant(
                     &mut draft,

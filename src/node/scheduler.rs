@@ -138,12 +138,12 @@ impl Scheduler {
             // Lets requests go out and replies come in between batches.
             tokio::task::yield_now().await;
             let mut event = tokio::select! {
-                           biased;
-                           event = inbox.recv() => event,
-                           () = std::future::ready(()), if has_work => None,
-                           () = session.host.sleep_until(wake_at) => None,
-            () = session.host.sleep_punctually_until(tick_at) => None,
-                       };
+                biased;
+                event = inbox.recv() => event,
+                () = std::future::ready(()), if has_work => None,
+                () = session.host.sleep_until(wake_at) => None,
+                () = session.host.sleep_punctually_until(tick_at) => None,
+            };
             while let Some(next) = event {
                 let frees_a_request = matches!(next, Event::Answered(..));
                 if let Event::Pulsed(Err(error @ StoreError::NewerFormat(_))) = &next {

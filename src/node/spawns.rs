@@ -1,7 +1,7 @@
 //! Paces claims of commands by how fast this machine spawns them. The rest stay open to other nodes.
 
 use super::Shared;
-use super::slots::{SlotId, Slots};
+use super::slots::{Slot, SlotId, Slots};
 use crate::time::{Moment, micros};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -16,12 +16,18 @@ pub struct Spawns {
     /// Claims of commands that are on their way.
     pub claimed: usize,
     /// This node's own share comes first, since it was due first.
-    pub waiting: VecDeque<SlotId>,
+    waiting: VecDeque<SlotId>,
 }
 
 impl Spawns {
     pub(super) fn room(&self, shared: &Shared) -> usize {
         LONGEST_BACKLOG.saturating_sub(self.claimed + shared.parts.launcher.backlog())
+    }
+
+    pub(super) fn hold_back(&mut self, id: SlotId, slot: &mut Slot) {
+        if !std::mem::replace(&mut slot.awaits_spawn, true) {
+            self.waiting.push_back(id);
+        }
     }
 
     /// Waits for half of the room, so that requests stay large.

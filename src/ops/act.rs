@@ -36,7 +36,8 @@ impl Operator {
         let acted = self.session.update(Lane::Other, &mut records, deadline, |drafts, sense| {
             let mut edited = drafts[0].clone();
             let (value, what) = edit(&mut edited, sense.now)?;
-            operate::sign(&mut edited, by, what, sense.now);
+            let sets_pause = edited.record.paused != drafts[0].record.paused;
+            operate::sign(&mut edited, by, what, sets_pause, sense.now);
             drafts[0] = edited;
             Ok(value)
         });

@@ -5,13 +5,13 @@ use super::{Draft, MOST_OWED};
 use crate::model::{Acted, Owed, Pause, Work};
 use crate::time::Time;
 
-const ACTIONS_KEPT: usize = 10;
+pub(super) const ACTIONS_KEPT: usize = 10;
 
 /// Notes who did what, and has the nodes look at the record.
-pub fn sign(draft: &mut Draft, by: &str, what: String, now: Time) {
+pub fn sign(draft: &mut Draft, by: &str, what: String, sets_pause: bool, now: Time) {
     let actions = &mut draft.record.actions;
     actions.drain(..actions.len().saturating_sub(ACTIONS_KEPT - 1));
-    actions.push(Acted { at: now, by: by.into(), what });
+    actions.push(Acted { at: now, by: by.into(), what, sets_pause });
     draft.announce = true;
 }
 
@@ -22,8 +22,7 @@ pub fn trigger(draft: &mut Draft, by: &str, now: Time) -> Result<Time, String> {
         // Whole seconds are left to the schedule.
         Time::from_second(tick.second()) == tick
             || record.summary.last_tick == tick
-            || record.lease.iter().map(|lease| &lease.work).any(|work| work.tick == tick)
-            || record.owed.iter().any(|owed| owed.work.tick == tick)
+            || record.pending().any(|(work, _)| work.tick == tick)
     };
     let tick = (now.0 / 1_000..).map(|millis| Time(millis * 1_000)).find(|&tick| !taken(tick));
     let tick = tick.expect("finitely many ticks are taken");
@@ -60,9 +59,8 @@ pub fn backfill(
 
 /// Asking twice, as two people woken by one alert will, must not run a tick twice.
 fn check_not_pending(draft: &Draft, first: Time, last: Time) -> Result<(), String> {
-    let running = draft.record.lease.iter().map(|lease| (lease.work.tick, lease.work.tick));
-    let owed = draft.record.owed.iter().map(|owed| (owed.work.tick, owed.last_tick()));
-    match running.chain(owed).find(|&(from, to)| from <= last && first <= to) {
+    let mut pending = draft.record.pending().map(|(work, to)| (work.tick, to));
+    match pending.find(|&(from, to)| from <= last && first <= to) {
         Some((from, _)) => {
             Err(format!("the tick at {} is already running or waiting to", from.max(first)))
         }

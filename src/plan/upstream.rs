@@ -73,10 +73,7 @@ fn hear(draft: &mut Draft, job: &JobDef, from: String, entry: &Entry, view: &Vie
     if upstream.ticks.len() > TICKS_REMEMBERED {
         upstream.forgotten = Some(upstream.ticks.remove(0).tick);
     }
-    let pending = draft.record.owed.iter().map(|owed| &owed.work);
-    let is_pending = pending
-        .chain(draft.record.lease.iter().map(|held| &held.work))
-        .any(|work| work.tick == tick);
+    let is_pending = draft.record.pending().any(|(work, _)| work.tick == tick);
     if release && !is_pending {
         let since = releasable_since(entry, super::recovery::doubt_of(&draft.record, view));
         owe(draft, Work::first(tick), since.min(at));

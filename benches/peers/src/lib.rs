@@ -37,7 +37,7 @@ pub fn block_on(main: impl Future<Output = ()>) {
 pub struct Node {
     pub jobs: u64,
     pub period_ms: u64,
-    phase_ms: u64,
+
     redis: MultiplexedConnection,
     out: Mutex<BufWriter<File>>,
 }
@@ -56,7 +56,7 @@ impl Node {
         Box::leak(Box::new(Node {
             jobs: number("JOBS"),
             period_ms: number("PERIOD_MS"),
-            phase_ms: number("PHASE_MS"),
+
             redis: client.get_multiplexed_async_connection_with_config(&config).await.unwrap(),
             out: Mutex::new(BufWriter::with_capacity(1 << 16, File::create(env("OUT")).unwrap())),
         }))
@@ -69,7 +69,7 @@ impl Node {
     /// The latest tick that is not in the future, in Unix milliseconds.
     pub fn current_tick(&self) -> u64 {
         let now = now_us() / 1000;
-        now - (now - self.phase_ms) % self.period_ms
+        now - now % self.period_ms
     }
 
     pub async fn set_nx(&self, key: &str, value: &str, ttl_ms: u64) -> bool {

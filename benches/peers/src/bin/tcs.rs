@@ -16,7 +16,7 @@ fn main() {
     block_on(async {
         let node = Node::from_env().await;
         let cron = env("CRON");
-// Activations go through a lossy broadcast channel (default 200), so size it for a burst.
+        // Activations go through a lossy broadcast channel (default 200), so size it for a burst.
         let channel = node.jobs.max(200);
         let scheduler = JobScheduler::new_with_channel_size(channel as usize).await.unwrap();
         for job in 0..node.jobs {
