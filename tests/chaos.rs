@@ -14,9 +14,9 @@ use std::process::Command;
 use std::time::Duration;
 use support::checker::{self, Event, Recorded, Rules, Step};
 use support::postgres::Postgres;
-use support::proxy::{Fault, Proxy, is_claim};
+use support::proxy::{Fault, Proxy, contains, is_claim};
 use support::redis::{Cluster, Redis, Sentinels};
-use support::{now_micros, pause, until};
+use support::{eventually, now_micros, pause, until};
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
@@ -213,7 +213,22 @@ fn run(mut store: Store) {
                 pause(1_500);
                 fault
             }
-            (1 | 8, Some(proxy)) => {
+            (1, Some(_)) => {
+                // A grant of a long job comes late, and is the last that its node hears.
+                let proxies: Vec<&Proxy> =
+                    routes.iter().filter_map(|route| route.1.as_ref()).collect();
+                let is_long = |request: &[u8]| is_claim(request) && contains(request, b"j\tlong");
+                proxies.iter().for_each(|proxy| {
+                    proxy.trap(is_long, Fault::DelayReply(Duration::from_millis(1_300)))
+                });
+                let proxy =
+                    eventually("a claim", || proxies.iter().find(|proxy| proxy.has_sprung()));
+                proxy.cut(true);
+                pause(3_500);
+                proxy.cut(false);
+                "late grant, then partition"
+            }
+            (8, Some(proxy)) => {
                 // Replies that are slow, and then stop.
                 proxy.trap(|_| true, Fault::DelayReply(Duration::from_millis(300)));
                 pause(400);

@@ -146,10 +146,13 @@ impl Sentinels {
     /// Promotes the replica while the old primary goes on accepting writes.
     pub fn force_failover(&self) {
         let old = self.primary();
-        until("a failover to begin", || {
-            self.sentinels[0].try_call::<()>("SENTINEL failover main").is_ok()
+        // Sentinel may refuse, or give up half way.
+        until("the new primary", || {
+            if self.primary() == old {
+                let _ = self.sentinels[0].try_call::<()>("SENTINEL failover main");
+            }
+            self.primary() != old
         });
-        until("the new primary", || self.primary() != old);
     }
 }
 
