@@ -42,6 +42,8 @@ pub struct Record {
     /// The bounds, the first exclusive, of ticks whose outcomes the store lost, until a node has
     /// recorded that.
     pub lost: Option<(Time, Time)>,
+    /// The first cursor, for as long as a survivor of a wipe may yet bring an older copy.
+    pub born: Option<Time>,
     /// Set if the store forgot while no surviving node listed the job.
     pub doubt_until: Option<Time>,
     /// The boot for which an `@reboot` job was last owed.

@@ -120,6 +120,7 @@ pub fn grant(
         cancelled_by: None,
     });
     draft.record.attempts += 1;
+    draft.record.born.take_if(|born| *born + Duration::from_secs(3_600) < now);
     draft.grants = true;
     work
 }

@@ -121,8 +121,12 @@ pub fn lost_outcomes(survivor: &Record, restored: &Record) -> Option<(Time, Time
     let newest = survivor.pending().find(|&(_, last)| last == survivor.cursor);
     let through = newest.map_or(survivor.cursor, |(work, _)| work.tick.just_before());
     // After a wipe, all of the history is gone, and an entry would say nothing.
-    let new = (is_trouble && !restored.schedule.is_empty()).then_some((after, through));
-    span([new, survivor.lost, restored.lost])
+    let new = (is_trouble && !restored.schedule.is_empty() && after < through)
+        .then_some((after, through));
+    // A newcomer has made the record anew, and knew nothing of the ticks before.
+    let unseen =
+        restored.born.filter(|&born| survivor.born != Some(born) && survivor.cursor < born);
+    span([new, unseen.map(|born| (survivor.cursor, born)), survivor.lost, restored.lost])
 }
 
 /// Stands in for the lost entries. Alerts and dependants have heard of the real outcomes.

@@ -22,6 +22,7 @@ pub(super) fn register(draft: &mut Draft, job: &JobDef, view: &View) {
     if record.schedule.is_empty() {
         record.schedule = job.schedule.text().into();
         record.cursor = job.horizon(view.carried_since).max(record.cursor).min(view.now);
+        record.born = view.vouching.map(|_| record.cursor);
     } else if record.schedule != job.schedule.text()
         && in_force(record, view.live_cohorts).is_none_or(|schedule| schedule == mine.schedule)
     {
