@@ -74,9 +74,8 @@ impl Redis {
     }
 
     pub fn info_has(&self, text: &str) -> bool {
-        self.try_call::<String>("INFO everything")
-            .or_else(|_| self.try_call("INFO"))
-            .is_ok_and(|info| info.contains(text))
+        let has = |command| self.try_call::<String>(command).is_ok_and(|info| info.contains(text));
+        has("INFO") || has("INFO everything")
     }
 
     /// Kills it if it still runs, and starts it on whatever it has on disk.

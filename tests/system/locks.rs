@@ -248,9 +248,10 @@ async fn names_leave_nothing_behind_and_each_step_is_one_round_trip() {
             .release()
             .await
     };
+    let names = std::env::var("NAMES").map_or(5_000, |names| names.parse().unwrap());
     assert_eq!(
-        futures_util::stream::iter(0..5_000).map(each).buffer_unordered(200).count().await,
-        5_000
+        futures_util::stream::iter(0..names).map(each).buffer_unordered(200).count().await,
+        names as usize
     );
     assert_eq!(
         records(&redis)

@@ -78,8 +78,10 @@ fn tls_takes_a_private_ca_and_a_client_certificate() {
 #[test]
 fn a_flush_a_restart_and_an_old_snapshot_repeat_no_tick_and_lose_none() {
     // The delay makes the server answer LOADING for a while.
-    let mut redis =
-        Redis::with("key-load-delay 200000\nloading-process-events-interval-bytes 1024");
+    let mut redis = Redis::with("key-load-delay 200000");
+    // Redis 6 lacks this setting.
+    let _ = redis.try_call::<()>("CONFIG SET loading-process-events-interval-bytes 1024");
+    redis.order("CONFIG REWRITE");
     let rig = survives(&redis.url(), |rig| {
         redis.order("SAVE");
         rig.await_more("a", 2);
