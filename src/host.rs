@@ -39,20 +39,6 @@ impl dyn Host {
         self.sleep_until(moment).await;
     }
 
-    /// Wakes the runtime's thread once, rather than for each task.
-    pub fn spawn_all(self: &Arc<Self>, mut tasks: Vec<BoxFuture<'static, ()>>) {
-        let host = self.clone();
-        match tasks.len() {
-            0 => {}
-            1 => self.spawn(tasks.remove(0)),
-            _ => {
-                self.spawn(Box::pin(
-                    async move { tasks.into_iter().for_each(|task| host.spawn(task)) },
-                ))
-            }
-        }
-    }
-
     pub fn new_id(&self) -> Uuid {
         let bits = u128::from(self.random()) << 64 | u128::from(self.random());
         uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid()

@@ -30,11 +30,11 @@ where
     F: Future<Output = Result<(), String>> + Send + 'static,
 {
     Arc::new(move |context: Context| {
-        let namespace = context.identity.namespace.clone();
+        let namespace = context.grant.identity.namespace.clone();
         // A tick that an operator triggers has no message, and serves as a test.
         let test =
             Alert { event: "test".into(), job: context.job().into(), count: 1, ..Alert::default() };
-        let alert = context.work.message.as_deref().map_or(Ok(test), serde_json::from_str);
+        let alert = context.grant.work.message.as_deref().map_or(Ok(test), serde_json::from_str);
         let delivery = alert.map(|alert| {
             let (id, at, text) = (
                 context.idempotency_key(),

@@ -83,7 +83,7 @@ impl Launcher for Commands {
         let (watched, pipe) = self.guardian.spawn(spawn, limits);
         let (output, (over, is_over)) = (SharedOutput::default(), oneshot::channel());
         OUTPUT_RUNTIME.spawn(read_output(
-            context.job.name.clone(),
+            context.grant.job.name.clone(),
             command.redactor.clone(),
             pipe,
             output.clone(),

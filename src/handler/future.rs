@@ -2,10 +2,10 @@
 
 use super::{Exit, Limits, Running, SharedOutput};
 use crate::host::Host;
-use crate::model::{Context, Fenced, Function};
+use crate::model::{Action, Context, Fenced, Grant};
 use crate::time::Moment;
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+
 use futures_util::task::AtomicWaker;
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -14,7 +14,7 @@ use std::task::{self, Poll};
 use tokio_util::sync::CancellationToken;
 
 /// What the work's task shares with the attempt that attends it.
-struct Leash {
+pub struct Leash {
     host: Arc<dyn Host>,
     kill_at: AtomicI64,
     worker: AtomicWaker,
@@ -24,61 +24,86 @@ struct Leash {
 }
 
 enum State {
+    Unstarted,
     Running(CancellationToken),
     Ended(Exit, Moment),
+}
+
+/// Work that is still to be spawned. Its task is made on the thread that will run and free it.
+pub struct Launch {
+    leash: Report,
+    grant: Grant,
+    start_by: Moment,
 }
 
 /// Reports for a task that is dropped before it has.
 struct Report(Arc<Leash>);
 
-pub fn call(
-    host: &Arc<dyn Host>,
-    function: Function,
-    context: Context,
-    limits: Limits,
-) -> (Box<dyn Running>, BoxFuture<'static, ()>) {
-    let cancellation = context.cancellation.clone();
-    let work = async move {
-        match function(context).await {
-            Ok(()) => Exit::Succeeded { exit_code: None },
-            Err(error) if error.is::<Fenced>() => Exit::Fenced,
-            Err(error) => Exit::failed(error.to_string()),
-        }
-    };
-    start(host, work, cancellation, None, limits)
-}
-
-/// Also returns the task that runs `work`, to be spawned on `host`.
-pub fn start(
-    host: &Arc<dyn Host>,
-    work: impl Future<Output = Exit> + Send + 'static,
-    cancellation: CancellationToken,
-    output: Option<SharedOutput>,
-    limits: Limits,
-) -> (Box<dyn Running>, BoxFuture<'static, ()>) {
-    let kill_at = AtomicI64::new(limits.kill_at.0);
+/// The work runs on `host` once its [`Launch`] is given to [`spawn_all`].
+pub fn prepare(host: &Arc<dyn Host>, grant: Grant, limits: Limits) -> (Arc<Leash>, Launch) {
     let leash = Arc::new(Leash {
         host: host.clone(),
-        kill_at,
+        kill_at: AtomicI64::new(limits.kill_at.0),
         worker: AtomicWaker::new(),
         attendant: AtomicWaker::new(),
-        state: Mutex::new(State::Running(cancellation.clone())),
-        output,
+        state: Mutex::new(State::Unstarted),
+        output: matches!(grant.job.action, Action::Http(_)).then(SharedOutput::default),
     });
-    let report = Report(leash.clone());
-    let task = async move {
-        let leash = &report.0;
-        let is_late = leash.host.now() >= limits.start_by || cancellation.is_cancelled();
-        leash.end(if is_late { Exit::NotStarted } else { leash.run(work, &cancellation).await });
-    };
-    (Box::new(leash), Box::pin(task))
+    (leash.clone(), Launch { leash: Report(leash), grant, start_by: limits.start_by })
+}
+
+/// Wakes the runtime's thread once, rather than for each task.
+pub fn spawn_all(host: &Arc<dyn Host>, launches: Vec<Launch>) {
+    if !launches.is_empty() {
+        let runtime = host.clone();
+        let spawn = move |launch: Launch| runtime.spawn(Box::pin(launch.run()));
+        host.spawn(Box::pin(async move { launches.into_iter().for_each(spawn) }));
+    }
+}
+
+impl Launch {
+    async fn run(self) {
+        let (leash, cancellation) = (&self.leash.0, CancellationToken::new());
+        match &mut *leash.state.lock().unwrap() {
+            state @ State::Unstarted => *state = State::Running(cancellation.clone()),
+            _ => return,
+        }
+        if leash.host.now() >= self.start_by {
+            return leash.end(Exit::NotStarted);
+        }
+        let (job, context) = (
+            self.grant.job.clone(),
+            Context { grant: self.grant, cancellation: cancellation.clone() },
+        );
+        let work = async {
+            match &job.action {
+                Action::Function(function) => match function(context).await {
+                    Ok(()) => Exit::Succeeded { exit_code: None },
+                    Err(error) if error.is::<Fenced>() => Exit::Fenced,
+                    Err(error) => Exit::failed(error.to_string()),
+                },
+                #[cfg(feature = "http")]
+                Action::Http(request) => {
+                    let output = leash.output.clone().unwrap_or_default();
+                    Box::pin(super::http::call(request, context, output)).await
+                }
+                _ => Exit::NotStarted,
+            }
+        };
+        leash.end(leash.run(std::pin::pin!(work), &cancellation).await);
+    }
 }
 
 impl Drop for Report {
     fn drop(&mut self) {
-        if matches!(*self.0.state.lock().unwrap(), State::Running(_)) {
-            self.0.end(Exit::Unanswered { reason: "the handler's runtime shut down".into() });
-        }
+        let exit = match *self.0.state.lock().unwrap() {
+            State::Unstarted => Exit::NotStarted,
+            State::Running(_) => {
+                Exit::Unanswered { reason: "the handler's runtime shut down".into() }
+            }
+            State::Ended(..) => return,
+        };
+        self.0.end(exit);
     }
 }
 
@@ -92,10 +117,10 @@ impl Leash {
 
     async fn run(
         &self,
-        work: impl Future<Output = Exit>,
+        work: std::pin::Pin<&mut impl Future<Output = Exit>>,
         cancellation: &CancellationToken,
     ) -> Exit {
-        let mut work = std::pin::pin!(AssertUnwindSafe(work).catch_unwind());
+        let mut work = AssertUnwindSafe(work).catch_unwind();
         let result = std::future::poll_fn(|cx| {
             self.worker.register(cx.waker());
             // Checked on every poll: after a freeze, the work must not get one more step.
@@ -103,7 +128,7 @@ impl Leash {
                 cancellation.cancel();
                 return Poll::Ready(None);
             }
-            work.as_mut().poll(cx).map(Some)
+            work.poll_unpin(cx).map(Some)
         });
         match result.await {
             Some(Ok(Exit::Fenced)) => Exit::Fenced,
@@ -124,10 +149,12 @@ impl Running for Arc<Leash> {
     fn limit(&mut self, limits: Limits) {
         let now = self.host.now();
         self.kill_at.store(limits.kill_at.0, Ordering::SeqCst);
-        if let State::Running(cancellation) = &*self.state.lock().unwrap()
-            && now >= limits.stop_at
-        {
-            cancellation.cancel();
+        if now >= limits.stop_at {
+            match &mut *self.state.lock().unwrap() {
+                state @ State::Unstarted => *state = State::Ended(Exit::NotStarted, now),
+                State::Running(cancellation) => cancellation.cancel(),
+                State::Ended(..) => {}
+            }
         }
         if now >= limits.kill_at {
             self.worker.wake();
@@ -137,7 +164,7 @@ impl Running for Arc<Leash> {
     fn poll_exit(&mut self, cx: &mut task::Context) -> Poll<Exit> {
         match &mut *self.state.lock().unwrap() {
             State::Ended(exit, _) => Poll::Ready(std::mem::replace(exit, Exit::NotStarted)),
-            State::Running(_) => {
+            _ => {
                 self.attendant.register(cx.waker());
                 Poll::Pending
             }
@@ -147,7 +174,7 @@ impl Running for Arc<Leash> {
     fn ended_at(&self) -> Option<Moment> {
         match *self.state.lock().unwrap() {
             State::Ended(_, at) => Some(at),
-            State::Running(_) => None,
+            _ => None,
         }
     }
 

@@ -10,7 +10,7 @@ use reqwest::header::{HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Method, Response, redirect};
 use std::collections::HashMap;
 use std::error::Error;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -66,9 +66,9 @@ pub fn explain(error: reqwest::Error) -> String {
     causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
-pub async fn call(request: Arc<HttpRequest>, context: Context, output: SharedOutput) -> Exit {
+pub async fn call(request: &HttpRequest, context: Context, output: SharedOutput) -> Exit {
     let exchange = async {
-        let prepared = prepare(&request, &context).map_err(Exit::failed)?;
+        let prepared = prepare(request, &context).map_err(Exit::failed)?;
         prepared.send().await.map_err(|error| {
             let never_sent = error.is_connect() || error.is_builder();
             let cause = request.redactor.apply(explain(error).into()).into_owned();
@@ -85,7 +85,7 @@ pub async fn call(request: Arc<HttpRequest>, context: Context, output: SharedOut
             Ok(mut response) => {
                 let (mut lines, mut emit) = (
                     Lines::new(request.redactor.clone()),
-                    emitter(context.job.name.clone(), output),
+                    emitter(context.grant.job.name.clone(), output),
                 );
                 emit(&format!("HTTP {}", response.status()));
                 let _ = tokio::time::timeout(
@@ -93,7 +93,7 @@ pub async fn call(request: Arc<HttpRequest>, context: Context, output: SharedOut
                     read_body(&mut response, &mut lines, &mut emit),
                 )
                 .await;
-                judge(&request, &response)
+                judge(request, &response)
             }
             Err(exit) => exit,
         }

@@ -44,6 +44,32 @@ pub trait Running: Send {
     }
 }
 
+/// Running work of either kind. A future is not boxed, since many may start at one tick.
+pub enum Underway {
+    Future(Arc<future::Leash>),
+    Command(Box<dyn Running>),
+}
+
+impl std::ops::Deref for Underway {
+    type Target = dyn Running;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Underway::Future(leash) => leash,
+            Underway::Command(command) => &**command,
+        }
+    }
+}
+
+impl std::ops::DerefMut for Underway {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        match self {
+            Underway::Future(leash) => leash,
+            Underway::Command(command) => &mut **command,
+        }
+    }
+}
+
 pub type SharedOutput = Arc<Mutex<Output>>;
 
 /// Starts commands. A simulation supplies its own.

@@ -24,6 +24,9 @@ pub fn claim_patience(lease: Duration) -> Duration {
     trusted_length(lease).min(PATIENCE)
 }
 
+/// Most leases cover one record.
+pub type Records = smallvec::SmallVec<[Known; 1]>;
+
 /// The record names another owner, or none.
 #[derive(Clone, Copy, Debug)]
 pub struct Lost;
@@ -33,7 +36,7 @@ pub struct Lease {
     pub owner: Uuid,
     pub length: Duration,
     /// All that the lease covers: a job's record first, if there is one, then locks.
-    pub records: Vec<Known>,
+    pub records: Records,
     pub token: Stamp,
     pub trusted_until: Moment,
     pub renew_at: Moment,
@@ -49,7 +52,7 @@ impl Lease {
         session: &Arc<Session>,
         owner: Uuid,
         length: Duration,
-        records: Vec<Known>,
+        records: Records,
         expires: Time,
         receipt: &Receipt,
     ) -> Lease {
@@ -65,7 +68,7 @@ impl Lease {
         session: &Arc<Session>,
         owner: Uuid,
         length: Duration,
-        records: Vec<Known>,
+        records: Records,
         deadline: Moment,
     ) -> Lease {
         Lease {

@@ -5,7 +5,7 @@ use crate::model::{self, Key, Record, Stamp, key};
 use crate::plan::{Draft, merge};
 use crate::store::{Change, Row, StoreError, Write};
 use crate::time::Time;
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 
 /// A body starts with the last token and a count of edits.
 const HEADER: usize = 16;
@@ -81,9 +81,8 @@ impl Known {
         let mut change =
             Change { key: self.key.clone(), expect: self.version, ..Change::default() };
         if self.restoring {
-            let mut body = header(self.token, self.edits);
-            body.extend_from_slice(&self.record);
-            change.write = Write::Put(body.into());
+            change.write =
+                Write::Put([&header(self.token, self.edits)[..], &self.record].concat().into());
         }
         change
     }
@@ -99,7 +98,7 @@ impl Known {
             change.write = if self.version == 0 { Write::Nothing } else { Write::Delete };
         } else {
             let header = header(if grants { JUST_GRANTED } else { self.token }, self.edits + 1);
-            let body = postcard::to_extend(record, header).expect("a record has no unsized parts");
+            let body = model::encode_after(&header, record);
             if body[HEADER..] != self.record {
                 (change.write, change.announce, change.confirm) =
                     (Write::Put(body.into()), announce, grants);
@@ -162,9 +161,6 @@ impl Known {
     }
 }
 
-fn header(token: Stamp, edits: u64) -> Vec<u8> {
-    let mut body = Vec::with_capacity(192);
-    body.put_i64(token);
-    body.put_u64(edits);
-    body
+fn header(token: Stamp, edits: u64) -> [u8; HEADER] {
+    (u128::from(token as u64) << 64 | u128::from(edits)).to_be_bytes()
 }

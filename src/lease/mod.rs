@@ -11,6 +11,6 @@ mod session;
 mod store_clock;
 pub mod sweep;
 
-pub use hold::{Lease, claim_patience};
+pub use hold::{Lease, Records, claim_patience};
 pub use known::Known;
 pub use session::{PATIENCE, Receipt, Sense, Session, Terms};

@@ -3,7 +3,7 @@
 
 use super::hold::{self, Hold, finish_anyway};
 use super::{Client, LockError, Wanted};
-use crate::lease::{Known, Lease, Sense, claim_patience, sweep};
+use crate::lease::{Known, Lease, Records, Sense, claim_patience, sweep};
 use crate::model::{Held, Work, key};
 use crate::plan::Draft;
 use crate::plan::lock::{self, Blocked, Turn};
@@ -40,7 +40,7 @@ enum Setback {
 struct Acquisition {
     client: Arc<Client>,
     wanted: Wanted,
-    records: Vec<Known>,
+    records: Records,
     turn_id: u64,
     asked_at: Moment,
     /// Set by the first answer of the store, since only its clock orders waiters.

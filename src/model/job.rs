@@ -140,51 +140,62 @@ pub struct Identity {
     pub host: String,
 }
 
+/// An attempt that a node may start.
+#[derive(Clone)]
+pub struct Grant {
+    pub identity: Arc<Identity>,
+    pub job: Arc<JobDef>,
+    pub work: Work,
+    pub token: Stamp,
+}
+
 /// What a Rust handler knows about its attempt.
 #[derive(Clone)]
 pub struct Context {
-    pub(crate) identity: Arc<Identity>,
-    pub(crate) job: Arc<JobDef>,
-    pub(crate) work: Work,
-    pub(crate) token: Stamp,
+    pub(crate) grant: Grant,
     pub(crate) cancellation: CancellationToken,
 }
 
 impl Context {
     /// The job's name.
     pub fn job(&self) -> &str {
-        &self.job.name
+        &self.grant.job.name
     }
 
     /// The scheduled time, whenever the attempt runs.
     pub fn tick(&self) -> jiff::Timestamp {
-        self.work.tick.timestamp()
+        self.grant.work.tick.timestamp()
     }
 
     /// The tick's date in the job's zone.
     pub fn date(&self) -> jiff::civil::Date {
-        self.job.schedule.date_of(self.work.tick)
+        self.grant.job.schedule.date_of(self.grant.work.tick)
     }
 
     /// Counts the attempts of this tick, from 1.
     pub fn attempt(&self) -> u32 {
-        self.work.attempt
+        self.grant.work.attempt
     }
 
     /// The same for every attempt of this tick, on any node.
     pub fn idempotency_key(&self) -> String {
-        let Identity { namespace, host, .. } = &*self.identity;
-        self.job.policy.idempotency_key.render(namespace, host, &self.job, self.work.tick)
+        let Identity { namespace, host, .. } = &*self.grant.identity;
+        self.grant.job.policy.idempotency_key.render(
+            namespace,
+            host,
+            &self.grant.job,
+            self.grant.work.tick,
+        )
     }
 
     /// Greater than that of every earlier attempt of this job.
     pub fn fencing_token(&self) -> i64 {
-        self.token
+        self.grant.token
     }
 
     /// The name of the node that runs the attempt.
     pub fn node(&self) -> &str {
-        &self.identity.node
+        &self.grant.identity.node
     }
 
     /// Fires when the attempt must end. The handler's future is dropped soon after.

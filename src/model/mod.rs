@@ -19,7 +19,7 @@ pub use record::*;
 pub use secret::{Redactor, Secret};
 
 /// The version of everything that is stored. A store written by a newer format is refused.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 /// Numbers the writes of one namespace: the greater of the last stamp plus one and the store's
 /// time in microseconds. A record's version is the stamp of its last write, and a fencing token is
@@ -37,7 +37,19 @@ pub struct Epoch {
 }
 
 pub fn encode(value: &impl serde::Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("stored types have no unsized parts")
+    encode_after(&[], value)
+}
+
+/// The result has no spare room, since a node keeps one for each job.
+pub fn encode_after(prefix: &[u8], value: &impl serde::Serialize) -> Vec<u8> {
+    thread_local!(static SCRATCH: std::cell::Cell<Vec<u8>> = const { std::cell::Cell::new(Vec::new()) });
+    let mut bytes = SCRATCH.take();
+    bytes.clear();
+    bytes.extend_from_slice(prefix);
+    postcard::to_io(value, &mut bytes).expect("stored types have no unsized parts");
+    let exact = bytes.to_vec();
+    SCRATCH.set(bytes);
+    exact
 }
 
 pub fn decode<'a, T: serde::Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {

@@ -1,9 +1,10 @@
 //! One attempt, from its grant to its recorded outcome.
 
 use super::{Shared, report};
-use crate::handler::{self, Exit, Limits, Running};
+use crate::handler::future::{self, Launch};
+use crate::handler::{Exit, Limits, Running, Underway};
 use crate::lease::{Known, Lease, PATIENCE, Sense};
-use crate::model::{self, Action, Context, JobDef, Outcome, Overlap, Work};
+use crate::model::{self, Action, Context, Grant, JobDef, Outcome, Overlap, Work};
 use crate::plan::{self, Draft, Ending, Settled};
 use crate::store::Lane;
 use crate::time::{Moment, Time, format_duration};
@@ -21,18 +22,14 @@ const NOT_RENEWED: &str = "its lease could not be renewed in time";
 /// A draining node tries this long to store an outcome, or for a lease length if it is not aborting.
 const LAST_TRY: Duration = Duration::from_secs(2);
 
-pub type Tasks = Vec<futures_util::future::BoxFuture<'static, ()>>;
-
 pub struct Attempt {
     pub shared: Arc<Shared>,
     pub job: Arc<JobDef>,
     pub lease: Lease,
-    /// Makes the attempt read its record, which may ask it to cancel.
-    pub nudge: Arc<Notify>,
 }
 
 pub struct Started {
-    running: Box<dyn Running>,
+    running: Underway,
     work: Work,
     at: Moment,
     store_time: Time,
@@ -46,46 +43,47 @@ struct Stop {
 }
 
 impl Attempt {
-    /// Starts the work if enough of the lease is left. A handler starts when its task in `tasks` is
-    /// spawned.
-    pub fn start(&self, work: Work, sense: &Sense, tasks: &mut Tasks) -> Option<Started> {
+    /// Starts the work if enough of the lease is left. A future starts when `launches` are spawned.
+    pub fn start(&self, work: Work, sense: &Sense, launches: &mut Vec<Launch>) -> Option<Started> {
         let (parts, limits) = (&self.shared.parts, self.limits(None));
         if sense.moment >= limits.start_by {
             return None;
         }
-        let context = Context {
+        let grant = Grant {
             identity: parts.identity.clone(),
             job: self.job.clone(),
             work: work.clone(),
             token: self.lease.token,
-            cancellation: CancellationToken::new(),
         };
-        let host = &parts.handler_host;
-        let mut queue = |(running, task)| {
-            tasks.push(task);
-            running
-        };
-        let running = match &self.job.action {
-            Action::Command(command) => parts.launcher.launch(command, &context, limits),
-            Action::Function(function) => {
-                queue(handler::future::call(host, function.clone(), context, limits))
-            }
-            #[cfg(feature = "http")]
-            Action::Http(request) => {
-                let (output, cancellation) =
-                    (handler::SharedOutput::default(), context.cancellation.clone());
-                let call = handler::http::call(request.clone(), context, output.clone());
-                queue(handler::future::start(host, call, cancellation, Some(output), limits))
-            }
-            _ => return None,
+        let running = if let Action::Command(command) = &self.job.action {
+            let context = Context { grant, cancellation: CancellationToken::new() };
+            Underway::Command(parts.launcher.launch(command, &context, limits))
+        } else {
+            let (leash, launch) = future::prepare(&parts.handler_host, grant, limits);
+            launches.push(launch);
+            Underway::Future(leash)
         };
         Some(Started { running, work, at: sense.moment, store_time: sense.now })
     }
 
+    /// Nothing need be done for a future for a while: it checks its own deadline.
+    pub fn can_wait_until(&self, started_at: Moment) -> Moment {
+        let policy = &self.job.policy;
+        match self.job.action {
+            Action::Command(_) => started_at,
+            _ => self
+                .lease
+                .renew_at
+                .min(started_at + (policy.lease / 10).min(policy.timeout.unwrap_or(Duration::MAX))),
+        }
+    }
+
     /// Sees the attempt through, or gives its tick back. Returns the job's record as it left it.
-    pub async fn attend(mut self, started: Option<Started>) -> Known {
+    /// `nudge` makes it read the record, which may ask it to cancel.
+    pub async fn attend(mut self, started: Option<Started>, nudge: Arc<Notify>) -> Known {
+        self.shared.settling.fetch_sub(1, Ordering::Relaxed);
         let ran = match started {
-            Some(started) => self.run(started).await,
+            Some(started) => self.run(started, &nudge).await,
             None => false,
         };
         if !ran {
@@ -94,7 +92,7 @@ impl Attempt {
         self.lease.records.swap_remove(0)
     }
 
-    async fn run(&mut self, mut started: Started) -> bool {
+    async fn run(&mut self, mut started: Started, nudge: &Notify) -> bool {
         let (tick, attempt, token) = (started.work.tick, started.work.attempt, self.lease.token);
         let by = started.work.requested_by.as_deref();
         let quiet = self.job.policy.quiet;
@@ -106,7 +104,7 @@ impl Attempt {
                 .record(started.store_time.since(tick + self.job.delay));
         }
         let ping = self.ping();
-        let (exit, stop) = self.supervise(&mut started).await;
+        let (exit, stop) = self.supervise(&mut started, nudge).await;
         let ended = started.running.ended_at().unwrap_or_else(|| self.shared.host().now());
         let Some(ending) = self.ending(exit, stop, &started, ended) else { return false };
         let _ = ping.map(|ping| ping.send(ending.outcome));
@@ -128,9 +126,9 @@ impl Attempt {
         drop(started);
         let output = output.filter(|output| output.size() > 0).map(|output| model::encode(&output));
         super::spawns::await_company(&self.shared).await;
-        self.shared.finishing.fetch_add(1, Ordering::Relaxed);
+        self.shared.settling.fetch_add(1, Ordering::Relaxed);
         Box::pin(self.finish(ending, output)).await;
-        self.shared.finishing.fetch_sub(1, Ordering::Relaxed);
+        self.shared.settling.fetch_sub(1, Ordering::Relaxed);
         true
     }
 
@@ -147,8 +145,8 @@ impl Attempt {
     }
 
     /// Renews the lease and enforces the limits until nothing of the work is left.
-    async fn supervise(&mut self, started: &mut Started) -> (Exit, Option<Stop>) {
-        let (shared, job, nudge) = (self.shared.clone(), self.job.clone(), self.nudge.clone());
+    async fn supervise(&mut self, started: &mut Started, nudge: &Notify) -> (Exit, Option<Stop>) {
+        let (shared, job) = (self.shared.clone(), self.job.clone());
         let host = shared.host();
         let timeout_at = job.policy.timeout.map_or(Moment::NEVER, |timeout| started.at + timeout);
         let mut replace_at = self.replace_at();

@@ -1,16 +1,16 @@
 //! When many jobs are due at once, only their claims and starts happen at the tick. The requests
-//! are built before it, and attempts are attended after it. No claim is sent before its tick.
+//! are built before it, and settled after it. No claim is sent before its tick.
 
-use super::attempt::{Attempt, Started};
-use super::claim::{Batch, takes_room};
+use super::answer::Answer;
+use super::claim::Batch;
 use super::membership::Standing;
-use super::scheduler::{Event, Scheduler};
+use super::scheduler::Scheduler;
 use super::slots::{Slot, SlotId};
 use crate::lease::Sense;
 use crate::model::Action;
 use crate::store::{BATCH, StoreError};
 use crate::time::{Moment, Time};
-use futures_util::FutureExt;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -21,8 +21,10 @@ const CLAIM_COST: Duration = Duration::from_micros(12);
 const SHORTEST_LEAD: Duration = Duration::from_millis(4);
 /// Building starts no sooner, so that little can change meanwhile.
 const LONGEST_LEAD: Duration = Duration::from_millis(500);
-/// No more attempts are attended while this many are storing outcomes, which bounds memory.
-const MOST_FINISHING: usize = BATCH * 3;
+/// No more answers are settled while this many attempts are at it, which bounds memory.
+const MOST_SETTLING: usize = BATCH * 2;
+/// Up to this many claims are no burst.
+const FEW: usize = 256;
 
 #[derive(Default)]
 pub struct Burst {
@@ -31,18 +33,18 @@ pub struct Burst {
     standing: Arc<Standing>,
     unbuilt: VecDeque<SlotId>,
     prepared: VecDeque<Batch>,
+    /// Prepared requests that have no answer yet, sent or not.
+    unanswered: usize,
+    /// Many of those are due.
+    is_crowded: bool,
     /// Until then the cluster is busy with claims.
     until: Moment,
-    /// In parts, since one block of this size would fragment the heap.
-    unattended: VecDeque<Vec<Begun>>,
-    /// The earliest moment at which one of `unattended` needs attention.
-    attend_by: Option<Moment>,
-}
-
-pub struct Begun {
-    pub id: SlotId,
-    pub attempt: Attempt,
-    pub started: Option<Started>,
+    /// Answers whose work has been started.
+    unsettled: VecDeque<(Batch, Answer)>,
+    /// The earliest moment at which one of those needs attention.
+    settle_by: Option<Moment>,
+    /// Second looks wait no longer than this, even if one burst follows another.
+    look_by: Option<Moment>,
 }
 
 /// Commands wait for their spawns anyway, and locks must be read at the time.
@@ -52,10 +54,35 @@ fn can_prepare(slot: &Slot) -> bool {
     job.is_some_and(|job| job.policy.locks.is_empty() && !matches!(job.action, Action::Command(_)))
 }
 
+impl Burst {
+    /// If this node's claims took longer than expected, so will those of the others.
+    pub(super) fn answered(&mut self, sense: &Sense) {
+        self.unanswered -= 1;
+        if self.is_crowded {
+            self.until =
+                self.until.max(sense.moment + LONGEST_LEAD.min(sense.now.since(self.tick) / 2));
+            self.is_crowded = self.unanswered > 0;
+        }
+    }
+
+    /// While the store is busy with those who go first, a second look would only race them.
+    fn look_at(&self) -> Moment {
+        self.look_by.map_or(Moment::NEVER, |by| by.min(self.ends_at()))
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.unsettled.is_empty()
+    }
+
+    fn ends_at(&self) -> Moment {
+        if self.is_crowded { Moment::NEVER } else { self.until }
+    }
+}
+
 impl Scheduler {
     /// Notes that this node has `count` more jobs to look at, and so the others have as many.
     pub(super) fn expect_claims(&mut self, count: usize, from: Moment) {
-        if count > BATCH {
+        if count > FEW {
             let in_cluster = count * self.planned_for.claimers.len();
             self.burst.until = self.burst.until.max(from + CLAIM_COST * in_cluster as u32 / 3);
         }
@@ -80,22 +107,35 @@ impl Scheduler {
             let at_tick = Sense { now, moment: sense.moment + now.since(sense.now), ..*sense };
             let mut unbuilt = std::mem::take(&mut self.burst.unbuilt);
             let batch = self.build_batch(&mut unbuilt, &at_tick);
-            self.burst.prepared.extend(batch);
+            if let Some(mut batch) = batch {
+                batch.is_prepared = true;
+                self.burst.unanswered += 1;
+                self.burst.prepared.push_back(batch);
+            }
             self.burst.unbuilt = unbuilt;
         }
-        if self.attend_at() <= sense.moment {
-            self.burst.unattended.pop_front().into_iter().flatten().for_each(spawn_attendant);
+        if !self.slots.second_looks.is_empty() {
+            self.burst.look_by.get_or_insert(sense.moment + LONGEST_LEAD);
         }
-        if self.burst.unattended.is_empty() {
-            self.burst.attend_by = None;
+        if self.burst.look_at() <= sense.moment {
+            self.burst.look_by = None;
+            for id in std::mem::take(&mut self.slots.second_looks) {
+                self.slots.all[id].fresh = false;
+                self.slots.enqueue(id);
+            }
+        }
+        if self.settle_at() <= sense.moment
+            && let Some((batch, answer)) = self.burst.unsettled.pop_front()
+        {
+            self.burst.settle_by.take_if(|_| self.burst.unsettled.is_empty());
+            self.settle(batch, answer);
         }
     }
 
     fn send_prepared(&mut self, sense: &Sense) {
-        self.expect_claims(
-            self.burst.prepared.len() * BATCH,
-            self.shared.parts.session.when(self.burst.tick),
-        );
+        let count = self.burst.prepared.iter().map(|batch| batch.asked.len()).sum();
+        self.burst.is_crowded |= count > FEW;
+        self.expect_claims(count, self.shared.parts.session.when(self.burst.tick));
         std::mem::take(&mut self.burst.unbuilt).into_iter().for_each(|id| self.slots.enqueue(id));
         while self.can_send()
             && let Some(batch) = self.burst.prepared.pop_front()
@@ -117,25 +157,19 @@ impl Scheduler {
         }
     }
 
-    /// Nothing need be done for a handler for a while: it checks its own deadline.
-    pub(super) fn attend(&mut self, begun: Begun, sense: &Sense) {
-        let (job, burst) = (&begun.attempt.job, &mut self.burst);
-        let is_handler = begun.started.is_some() && !matches!(job.action, Action::Command(_));
-        if !is_handler || (sense.moment >= burst.until && burst.unattended.is_empty()) {
-            return spawn_attendant(begun);
+    pub(super) fn settle_after_burst(
+        &mut self,
+        batch: Batch,
+        answer: Answer,
+        by: Moment,
+        sense: &Sense,
+    ) {
+        let burst = &mut self.burst;
+        if sense.moment >= by || (sense.moment >= burst.ends_at() && burst.unsettled.is_empty()) {
+            return self.settle(batch, answer);
         }
-        // If this node's claims take longer than expected, so will those of the others.
-        let late = sense.now.since(burst.tick);
-        if late < LONGEST_LEAD && sense.moment < burst.until {
-            burst.until = burst.until.max(sense.moment + late / 2);
-        }
-        let slack = (job.policy.lease / 10).min(job.policy.timeout.unwrap_or(Duration::MAX));
-        let by = begun.attempt.lease.renew_at.min(sense.moment + slack);
-        burst.attend_by = Some(burst.attend_by.map_or(by, |earliest| earliest.min(by)));
-        match burst.unattended.back_mut().filter(|part| part.len() < BATCH) {
-            Some(part) => part.push(begun),
-            None => burst.unattended.push_back(vec![begun]),
-        }
+        burst.settle_by = Some(burst.settle_by.map_or(by, |earliest| earliest.min(by)));
+        burst.unsettled.push_back((batch, answer));
     }
 
     fn prepare_at(&self) -> Moment {
@@ -148,14 +182,14 @@ impl Scheduler {
             - LONGEST_LEAD.min(SHORTEST_LEAD + CLAIM_COST * crowd as u32)
     }
 
-    fn attend_at(&self) -> Moment {
-        let has_room = self.shared.finishing.load(Ordering::Relaxed) < MOST_FINISHING;
+    fn settle_at(&self) -> Moment {
+        let has_room = self.shared.settling.load(Ordering::Relaxed) < MOST_SETTLING;
         let by = |by: Moment| match () {
             () if self.shared.aborting.is_cancelled() => Moment(0),
-            () if has_room => by.min(self.burst.until),
+            () if has_room => by.min(self.burst.ends_at()),
             () => by,
         };
-        self.burst.attend_by.map_or(Moment::NEVER, by)
+        self.burst.settle_by.map_or(Moment::NEVER, by)
     }
 
     /// When the prepared requests are to be sent.
@@ -170,11 +204,7 @@ impl Scheduler {
     /// When [`Scheduler::ride_burst`] has something else to do.
     pub(super) fn burst_wake(&self) -> Moment {
         let builds_at = if self.burst.unbuilt.is_empty() { self.prepare_at() } else { Moment(0) };
-        builds_at.min(self.attend_at())
-    }
-}
 
-fn spawn_attendant(Begun { id, attempt, started }: Begun) {
-    let (shared, had_room) = (attempt.shared.clone(), takes_room(&attempt.job));
-    shared.spawn(attempt.attend(started).map(move |known| Event::Released { id, known, had_room }));
+        builds_at.min(self.burst.look_at()).min(self.settle_at())
+    }
 }

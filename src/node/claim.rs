@@ -1,24 +1,19 @@
-//! Deciding what to ask the store about due jobs, and acting on its answers.
-//!
-//! A claim has three results. *Granted* starts an attempt. *Refused* teaches the node the record.
-//! *Unknown* starts nothing and gives the tick back.
+//! Deciding what to ask the store about due jobs.
 
-use super::attempt::{Attempt, Tasks};
-use super::burst::Begun;
+use super::attempt::Started;
 use super::membership::Standing;
 use super::scheduler::{Event, Scheduler};
 use super::slots::SlotId;
 use super::{Shared, report};
-use crate::lease::{Known, Lease, PATIENCE, Receipt, Sense, claim_patience};
+use crate::lease::{Known, Lease, PATIENCE, Records, Sense, claim_patience};
 use crate::model::{ALERT_CHANNEL, Action, Entry, JobDef, Work, key};
 use crate::plan::lock::{self, Turn};
 use crate::plan::{self, Draft, View};
-use crate::store::{BATCH, Change, Lane, Reply, StoreError, Write};
+use crate::store::{BATCH, Change, Lane, StoreError, Write};
 use crate::time::{Moment, Time};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::Notify;
 use uuid::Uuid;
 
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_millis(100);
@@ -27,19 +22,31 @@ const LOCK_PAUSES: std::ops::RangeInclusive<Duration> =
 
 /// What one request asks about one job.
 pub struct Asked {
-    slot: SlotId,
-    job: Arc<JobDef>,
-    write: Write,
-    claimed: Option<Work>,
-    news: Vec<Entry>,
+    pub slot: SlotId,
+    pub job: Arc<JobDef>,
+    pub write: Write,
+    pub claim: Claim,
+    pub news: Vec<Entry>,
+}
+
+#[derive(Default)]
+pub enum Claim {
+    /// The record is only read, or brought up to date.
+    #[default]
+    None,
+    Made(Work),
+    /// Without the work, the tick is to be given back.
+    Granted(Option<Started>),
 }
 
 pub struct Batch {
-    asked: Vec<Asked>,
+    pub asked: Vec<Asked>,
     changes: Vec<Change>,
-    owner: Uuid,
+    pub owner: Uuid,
     pub decided: Sense,
     pub deadline: Moment,
+    /// It was built before its tick.
+    pub is_prepared: bool,
 }
 
 /// The result of claiming a job together with its locks.
@@ -78,18 +85,20 @@ impl Scheduler {
     ) -> Option<Batch> {
         let standing = self.membership.standing(sense).cloned();
         let owner = self.shared.host().new_id();
+        let size = jobs.len().min(BATCH);
         let mut batch = Batch {
-            asked: Vec::new(),
-            changes: Vec::new(),
+            asked: Vec::with_capacity(size),
+            changes: Vec::with_capacity(size),
             owner,
             decided: *sense,
             deadline: sense.moment + PATIENCE,
+            is_prepared: false,
         };
         // Looking at a job that needs nothing is quick, but not so quick that renewals can wait for all.
         for _ in 0..BATCH * 4 {
             let Some(id) = jobs.pop_front() else { break };
             if let Some((change, asked)) = self.consider(id, sense, standing.as_ref(), owner) {
-                if asked.claimed.is_some() {
+                if matches!(asked.claim, Claim::Made(_)) {
                     batch.deadline =
                         batch.deadline.min(sense.moment + claim_patience(asked.job.policy.lease));
                 }
@@ -127,13 +136,13 @@ impl Scheduler {
         let slot = &mut self.slots.all[id];
         slot.queued = false;
         let job = slot.job.clone().filter(|_| !slot.in_flight)?;
-        let ask = |change: Change, claimed, news| {
+        let ask = |change: Change, claim, news| {
             let asked =
-                Asked { slot: id, job: job.clone(), write: change.write.clone(), claimed, news };
+                Asked { slot: id, job: job.clone(), write: change.write.clone(), claim, news };
             Some((change, asked))
         };
         if !slot.known.is_reconciled(sense.epoch.id) {
-            return ask(slot.known.check(), None, Vec::new());
+            return ask(slot.known.check(), Claim::None, Vec::new());
         }
         if slot.holder.is_some() {
             return None;
@@ -149,7 +158,7 @@ impl Scheduler {
             return None;
         }
         if !slot.fresh && !slot.leads {
-            return ask(slot.known.check(), None, Vec::new());
+            return ask(slot.known.check(), Claim::None, Vec::new());
         }
         let mut draft = slot
             .known
@@ -183,7 +192,7 @@ impl Scheduler {
                 self.running += usize::from(takes_room(&job));
                 self.spawns.claimed += usize::from(is_command);
                 let news = std::mem::take(&mut draft.news);
-                return ask(slot.known.change(&draft), Some(work), news);
+                return ask(slot.known.change(&draft), Claim::Made(work), news);
             }
             Ok(_) if has_room => {
                 (slot.in_flight, self.running, self.lock_requests) =
@@ -205,7 +214,7 @@ impl Scheduler {
         let news = std::mem::take(&mut draft.news);
         let change = slot.known.change(&draft);
         if change.write != Write::Nothing || !slot.fresh {
-            return ask(change, None, news);
+            return ask(change, Claim::None, news);
         }
         if wake.stalled
             && std::mem::replace(&mut self.stall_told, sense.steady_since) != sense.steady_since
@@ -222,132 +231,6 @@ impl Scheduler {
         }
         None
     }
-
-    pub(super) fn answered(&mut self, batch: Batch, result: Result<(Receipt, Reply), StoreError>) {
-        let session = self.shared.parts.session.clone();
-        let (mut granted, mut unknown, mut tasks, sense) = (0, 0, Vec::new(), session.sense());
-        let mut result =
-            result.map(|(receipt, reply)| (receipt, reply.conflicts.into_iter().peekable()));
-        for (index, Asked { slot: id, job, write, claimed, news }) in
-            batch.asked.into_iter().enumerate()
-        {
-            let slot = &mut self.slots.all[id];
-            let length = job.policy.lease;
-            self.spawns.claimed -=
-                usize::from(claimed.is_some() && matches!(job.action, Action::Command(_)));
-            let had_room = claimed.is_some() && takes_room(&job);
-            slot.fresh = result.is_ok();
-            let held = match &mut result {
-                Ok((receipt, conflicts)) => {
-                    match conflicts.next_if(|(conflict, _)| *conflict == index) {
-                        Some((_, row)) => {
-                            slot.known.learn(row, receipt.epoch);
-                            slot.contested |= claimed.is_some();
-                            None
-                        }
-                        None => {
-                            slot.known.applied(write, receipt);
-                            report::news(&job, &news);
-                            let (records, expires) =
-                                (|| vec![slot.known.clone()], batch.decided.now + length);
-                            granted += u64::from(claimed.is_some());
-                            claimed.map(|work| {
-                                (
-                                    Lease::granted(
-                                        &session,
-                                        batch.owner,
-                                        length,
-                                        records(),
-                                        expires,
-                                        receipt,
-                                    ),
-                                    Some(work),
-                                )
-                            })
-                        }
-                    }
-                }
-                Err(StoreError::Unknown(_)) if claimed.is_some() => {
-                    unknown += 1;
-                    Some((
-                        Lease::unknown(
-                            &session,
-                            batch.owner,
-                            length,
-                            vec![slot.known.clone()],
-                            batch.deadline,
-                        ),
-                        None,
-                    ))
-                }
-                Err(_) => None,
-            };
-            slot.in_flight = false;
-            match held {
-                Some((lease, work)) => self.begin(id, job, lease, work, &sense, &mut tasks),
-                None => {
-                    self.free_room(had_room);
-                    let pause = result
-                        .as_ref()
-                        .err()
-                        .filter(|error| **error != StoreError::Void)
-                        .map(|_| FAILURE_PAUSE);
-                    self.look_again(id, pause);
-                }
-            }
-        }
-        self.shared.parts.handler_host.spawn_all(tasks);
-        report::claims("granted", granted);
-        report::claims("unknown", unknown);
-        if let (Err(error), 1..) = (&result, unknown) {
-            tracing::warn!(claims = unknown, %error, "the result of a claim is unknown; nothing starts, and its tick is given back");
-        }
-    }
-
-    pub(super) fn answered_with_locks(&mut self, id: SlotId, job: Arc<JobDef>, result: WithLocks) {
-        self.lock_requests -= 1;
-        let slot = &mut self.slots.all[id];
-        slot.in_flight = false;
-        let (lease, work) = match result {
-            WithLocks::Granted(lease, work) => (lease, Some(work)),
-            WithLocks::Unknown(lease) => (lease, None),
-            WithLocks::Refused(known, pause) => {
-                (slot.known, slot.fresh, slot.leads) = (known, pause.is_none(), true);
-                self.free_room(true);
-                return self.look_again(id, pause);
-            }
-        };
-        report::claims(if work.is_some() { "granted" } else { "unknown" }, 1);
-        slot.known = lease.records[0].clone();
-        let (sense, mut tasks) = (self.shared.parts.session.sense(), Vec::new());
-        self.begin(id, job, lease, work, &sense, &mut tasks);
-        self.shared.parts.handler_host.spawn_all(tasks);
-    }
-
-    /// Starts the work if there is any, and has the lease seen to its end.
-    fn begin(
-        &mut self,
-        id: SlotId,
-        job: Arc<JobDef>,
-        lease: Lease,
-        work: Option<Work>,
-        sense: &Sense,
-        tasks: &mut Tasks,
-    ) {
-        let slot = &mut self.slots.all[id];
-        let nudge = slot.holder.insert(Arc::new(Notify::new())).clone();
-        if slot.stirred {
-            nudge.notify_one();
-        }
-        let wanted = slot.job.is_some() && slot.able && !self.shared.draining.is_cancelled();
-        if !slot.known.is_reconciled(sense.epoch.id) {
-            self.slots.enqueue(id);
-        }
-        self.holders += 1;
-        let attempt = Attempt { shared: self.shared.clone(), job, lease, nudge };
-        let started = work.filter(|_| wanted).and_then(|work| attempt.start(work, sense, tasks));
-        self.attend(Begun { id, attempt, started }, sense);
-    }
 }
 
 async fn claim_with_locks(
@@ -360,7 +243,7 @@ async fn claim_with_locks(
     let (owner, deadline) = (session.host.new_id(), session.host.now() + claim_patience(length));
     let turn_id = xxhash_rust::xxh3::xxh3_64(known.key.as_bytes());
     let locks = job.policy.locks.iter().map(|name| Known::absent(key::lock(name)));
-    let mut records: Vec<Known> = [known].into_iter().chain(locks).collect();
+    let mut records: Records = [known].into_iter().chain(locks).collect();
     let mut news = Vec::new();
     let decide = |drafts: &mut [Draft], sense: &Sense| {
         let (draft, locks) = drafts.split_first_mut().expect("the job is first");

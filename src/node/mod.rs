@@ -3,6 +3,7 @@
 //! It reaches the machine only through [`Host`], the store only through [`Session`], and commands
 //! only through [`Launcher`], so a simulation can run it unchanged.
 
+mod answer;
 mod attempt;
 mod burst;
 mod claim;
@@ -52,8 +53,8 @@ struct Shared {
     can_claim: AtomicBool,
     /// The epoch that has been opened for claims.
     opened: AtomicI64,
-    /// How many attempts are storing their outcome.
-    finishing: AtomicUsize,
+    /// How many attempts' tasks have yet to run, or are storing an outcome.
+    settling: AtomicUsize,
     draining: CancellationToken,
     aborting: CancellationToken,
     /// Pings on their way, which a drain gives a little time.
@@ -75,7 +76,7 @@ pub fn new(
         became_ready: CancellationToken::new(),
         can_claim: AtomicBool::new(false),
         opened: AtomicI64::new(0),
-        finishing: AtomicUsize::new(0),
+        settling: AtomicUsize::new(0),
         draining: CancellationToken::new(),
         aborting: CancellationToken::new(),
         errands: TaskTracker::new(),

@@ -1,15 +1,16 @@
 //! The node's one loop. It never waits for the store or for a job: those run as tasks, and come
 //! back as events.
 
+use super::answer::Answer;
 use super::burst::Burst;
 use super::claim::{Batch, WithLocks};
 use super::membership::{Membership, Standing};
 use super::slots::{SlotId, Slots};
 use super::spawns::Spawns;
 use super::{Shared, Workload, relay};
-use crate::lease::{Known, PATIENCE, Receipt, Sense, sweep};
+use crate::lease::{Known, PATIENCE, Sense, sweep};
 use crate::model::{JobDef, Key, NodeState, Presence};
-use crate::store::{BATCH, Lane, Reply, StoreError};
+use crate::store::{BATCH, Lane, StoreError};
 use crate::time::{Moment, Time};
 use metrics::gauge;
 use std::collections::{BTreeSet, VecDeque};
@@ -36,8 +37,8 @@ pub enum Event {
     /// Nothing but a reason to look at the shared state.
     Stirred,
     Reload(Workload),
-    Pulsed(Result<(Receipt, Reply), StoreError>),
-    Answered(Box<Batch>, Result<(Receipt, Reply), StoreError>),
+    Pulsed(Answer),
+    Answered(Box<Batch>, Answer),
     AnsweredWithLocks(SlotId, Arc<JobDef>, WithLocks),
     Released {
         id: SlotId,
@@ -128,6 +129,8 @@ impl Scheduler {
         let session = self.shared.parts.session.clone();
         let mut fatal = None;
         while !self.step(&session.sense()) {
+            // Lets requests go out and replies come in between batches.
+            tokio::task::yield_now().await;
             let has_work = self.can_send() && !self.slots.due.is_empty();
             let tick_at = session.when(self.slots.next_timer().min(self.next_prepared()));
             let wake_at = self
@@ -135,8 +138,7 @@ impl Scheduler {
                 .min(self.spawns.wake_at(&self.shared))
                 .min(self.pulse.next_at)
                 .min(self.leaves_by);
-            // Lets requests go out and replies come in between batches.
-            tokio::task::yield_now().await;
+
             let mut event = tokio::select! {
                 biased;
                 event = inbox.recv() => event,
@@ -162,6 +164,11 @@ impl Scheduler {
 
     pub(super) fn can_send(&self) -> bool {
         self.pulse.in_contact && self.requests < MOST_REQUESTS && self.lock_requests < BATCH
+    }
+
+    /// Whether any request is unanswered, or its answer unsettled.
+    fn has_claims(&self) -> bool {
+        self.requests + self.lock_requests > 0 || !self.burst.is_settled()
     }
 
     /// Does what is due, and says whether the node has finished.
@@ -193,7 +200,7 @@ impl Scheduler {
             self.slots.due = due;
             batch.into_iter().for_each(|batch| self.send(batch));
         }
-        let is_settled = self.slots.due.is_empty() && self.requests == 0 && self.lock_requests == 0;
+        let is_settled = self.slots.due.is_empty() && !self.has_claims();
         if is_settled && self.pulse.in_contact && self.membership.me.reported != sense.epoch.id {
             let carried = self.slots.all.iter().filter(|slot| slot.job.is_some());
             if carried.map(|slot| &slot.known).all(|known| known.is_reconciled(sense.epoch.id)) {
@@ -229,9 +236,7 @@ impl Scheduler {
     }
 
     fn leave(&mut self, sense: &Sense) -> bool {
-        if self.membership.me.state == NodeState::Running
-            || self.holders + self.requests + self.lock_requests > 0
-        {
+        if self.membership.me.state == NodeState::Running || self.holders > 0 || self.has_claims() {
             // Once `leaves_by` is set, nothing is held or claimed any more.
             return sense.moment >= self.leaves_by;
         }
@@ -282,10 +287,11 @@ impl Scheduler {
         self.drop_prepared();
         let job_list = self.slots.carry(&workload, &self.shared.parts.identity.host);
         self.membership.carry(job_list);
+        let is_holding = self.holders > 0 || self.has_claims();
         let me = &mut self.membership.me;
         (me.jobs, me.labels) = (workload.jobs.len() as u64, workload.labels.clone());
         // Attempts from before a reload may still hold longer leases.
-        let held = if self.holders > 0 { me.longest_lease } else { Duration::ZERO };
+        let held = if is_holding { me.longest_lease } else { Duration::ZERO };
         me.longest_lease =
             workload.jobs.iter().map(|job| job.policy.lease).fold(held, Duration::max);
         self.workload = workload;
@@ -335,7 +341,7 @@ impl Scheduler {
         });
     }
 
-    fn pulsed(&mut self, result: Result<(Receipt, Reply), StoreError>) {
+    fn pulsed(&mut self, result: Answer) {
         let session = self.shared.parts.session.clone();
         let sense = session.sense();
         self.pulse.next_at = sense.moment + PULSE_PERIOD;

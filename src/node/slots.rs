@@ -51,6 +51,14 @@ pub struct Slots {
     vacant: Vec<SlotId>,
     timers: BTreeMap<Time, Vec<SlotId>>,
     pub due: VecDeque<SlotId>,
+    /// Jobs that are due, for which another node goes first.
+    pub second_looks: Vec<SlotId>,
+}
+
+impl Slot {
+    pub fn is_runnable(&self) -> bool {
+        self.job.is_some() && self.able
+    }
 }
 
 impl Slots {
@@ -212,7 +220,7 @@ impl Slots {
                 if slot.timer_at == at {
                     (slot.timer_at, slot.fresh) = (Time::NEVER, false);
                     slot.contested |= !slot.leads && slot.able && slot.holder.is_none();
-                    self.enqueue(id);
+                    if slot.leads { self.enqueue(id) } else { self.second_looks.push(id) }
                 }
             }
         }

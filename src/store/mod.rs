@@ -27,7 +27,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// A request holds about this many changes, so that none keeps the store busy for long.
-pub const BATCH: usize = 256;
+pub const BATCH: usize = 512;
 
 pub trait Store: Send + Sync {
     /// Applies a request in one atomic step. It is sent at most once.

@@ -264,7 +264,7 @@ async fn seize(session: &Arc<Session>, name: &str, length: Duration) -> Lease {
         },
     );
     let (expires, receipt) = taken.await.unwrap();
-    Lease::granted(session, owner, length, records, expires, &receipt)
+    Lease::granted(session, owner, length, records.into(), expires, &receipt)
 }
 
 async fn release(lease: &mut Lease) -> Option<Settled> {
@@ -319,18 +319,18 @@ async fn conforms(url: &str, raise_format: impl FnOnce()) {
     raise_format();
     assert_eq!(
         client.store.exchange(client.request(vec![put("a", 0, b"x")])).await.unwrap_err(),
-        StoreError::NewerFormat(2)
+        StoreError::NewerFormat(3)
     );
     assert_eq!(
         client.store.look(&Look::Records(vec![])).await.unwrap_err(),
-        StoreError::NewerFormat(2)
+        StoreError::NewerFormat(3)
     );
 }
 
-const RAISE_SQL_FORMAT: &str = "UPDATE solocron_format SET version = 2";
+const RAISE_SQL_FORMAT: &str = "UPDATE solocron_format SET version = 3";
 
 fn raise_redis_format(redis: &Redis) {
-    redis.order("HSET solocron:{format}:records meta \0\0\0\0\0\0\0\x02");
+    redis.order("HSET solocron:{format}:records meta \0\0\0\0\0\0\0\x03");
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ fn ten_nodes_create_the_tables_together_through_pgbouncer() {
     nodes.iter().for_each(|node| node.await_log("INFO ready"));
     rig.await_more("a", 3);
     rig.assert_promises(Rules::every("a", 1), false);
-    assert_eq!(postgres.query("SELECT version FROM solocron_format"), "1");
+    assert_eq!(postgres.query("SELECT version FROM solocron_format"), "2");
     assert!(
         nodes
             .iter()

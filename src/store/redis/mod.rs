@@ -61,9 +61,8 @@ impl RedisStore {
     /// Reads cost Redis a quarter outside the script. That follows on the same connection, to show
     /// that they were made in the request's epoch. `None` leaves the request to the script.
     async fn check_versions(&self, request: &Request) -> Result<Option<Reply>, StoreError> {
-        let keys: Vec<&str> = request.changes.iter().map(|change| &*change.key).collect();
-        let mut read = cmd("HMGET");
-        read.arg(&self.keys[0]).arg(keys);
+        let read =
+            wire::read_records(&self.keys[0], request.changes.iter().map(|change| &change.key));
         let mut sent = self.servers.send(request.lane, read).await?;
         let bare = Request { changes: Vec::new(), ..*request };
         let script = wire::command("EVALSHA", &self.script_hash, &self.keys, &bare);
@@ -71,10 +70,8 @@ impl RedisStore {
         let value = sent.connection.send_packed_command(&script).await;
         failure.disarm();
         let answer = value.ok().and_then(|value| wire::answer(value, request.tag));
-        Ok(answer.zip(wire::array(sent.value)).map(|(wire::Answer { reply, .. }, records)| {
-            let rows =
-                records.into_iter().map(|record| wire::row(wire::bytes(record)?)).enumerate();
-            let conflicts = rows.zip(&request.changes).filter(|((_, row), change)| {
+        Ok(answer.zip(wire::rows(sent.value)).map(|(wire::Answer { reply, .. }, rows)| {
+            let conflicts = rows.enumerate().zip(&request.changes).filter(|((_, row), change)| {
                 reply.accepted && row.as_ref().map_or(0, |row| row.version) != change.expect
             });
             Reply { conflicts: conflicts.map(|(conflict, _)| conflict).collect(), ..reply }
@@ -150,8 +147,7 @@ impl RedisStore {
     }
 
     async fn read(&self, look: &Look) -> Result<Sight, StoreError> {
-        let [records, notes, _] = &self.keys;
-        let meta = wire::bytes(self.query(cmd("HGET").arg(records).arg("meta")).await?);
+        let meta = wire::bytes(self.query(cmd("HGET").arg(&self.keys[0]).arg("meta")).await?);
         if let Some(format) = meta
             .and_then(|mut meta| meta.try_get_i64().ok())
             .filter(|&format| format > FORMAT.into())
@@ -159,11 +155,11 @@ impl RedisStore {
             return Err(StoreError::NewerFormat(format));
         }
         let rows = match look {
-            Look::Records(keys) => self.read_fields(records, keys, wire::row).await?,
-            Look::Notes(keys) => {
-                self.read_fields(notes, keys, |body| Some(Row { version: 0, body })).await?
+            Look::Records(keys) => self.read_records(keys).await?,
+            Look::Notes(keys) => self.read_notes(keys).await?,
+            Look::RecordsStartingWith(prefix) => {
+                self.read_records(&self.scan(prefix).await?).await?
             }
-            Look::RecordsStartingWith(prefix) => self.scan(prefix).await?,
         };
         let time = redis::from_redis_value(self.query(&cmd("TIME")).await?);
         let (seconds, micros): (i64, i64) =
@@ -171,33 +167,41 @@ impl RedisStore {
         Ok(Sight { now: Time(seconds * MICROS_PER_SECOND + micros), rows })
     }
 
-    async fn read_fields(
-        &self,
-        hash: &str,
-        keys: &[Key],
-        row: fn(bytes::Bytes) -> Option<Row>,
-    ) -> Result<Vec<(Key, Row)>, StoreError> {
-        let mut rows = Vec::new();
+    async fn read_records(&self, keys: &[Key]) -> Result<Vec<(Key, Row)>, StoreError> {
+        let mut found = Vec::new();
         for keys in keys.chunks(LOOK_BATCH) {
-            let fields: Vec<&str> = keys.iter().map(|key| &**key).collect();
-            let values = wire::array(self.query(cmd("HMGET").arg(hash).arg(fields)).await?)
-                .unwrap_or_default();
-            rows.extend(
+            let rows =
+                wire::rows(self.query(&wire::read_records(&self.keys[0], keys.iter())).await?);
+            found.extend(
                 keys.iter()
-                    .zip(values)
-                    .filter_map(|(key, value)| Some((key.clone(), row(wire::bytes(value)?)?))),
+                    .zip(rows.into_iter().flatten())
+                    .filter_map(|(key, row)| Some((key.clone(), row?))),
             );
         }
-        Ok(rows)
+        Ok(found)
     }
 
-    async fn scan(&self, prefix: &str) -> Result<Vec<(Key, Row)>, StoreError> {
+    async fn read_notes(&self, keys: &[Key]) -> Result<Vec<(Key, Row)>, StoreError> {
+        let mut found = Vec::new();
+        for keys in keys.chunks(LOOK_BATCH) {
+            let fields: Vec<&str> = keys.iter().map(|key| &**key).collect();
+            let bodies =
+                wire::array(self.query(cmd("HMGET").arg(&self.keys[1]).arg(fields)).await?);
+            let note = |(key, body): (&Key, _)| {
+                Some((key.clone(), Row { version: 0, body: wire::bytes(body)? }))
+            };
+            found.extend(keys.iter().zip(bodies.unwrap_or_default()).filter_map(note));
+        }
+        Ok(found)
+    }
+
+    async fn scan(&self, prefix: &str) -> Result<Vec<Key>, StoreError> {
         let pattern: String = prefix
             .chars()
             .flat_map(|c| c.is_ascii_punctuation().then_some('\\').into_iter().chain([c]))
             .chain(['*'])
             .collect();
-        let (mut cursor, mut rows) = (bytes::Bytes::from("0"), Vec::new());
+        let (mut cursor, mut keys) = (bytes::Bytes::from("0"), Vec::new());
         loop {
             let mut command = cmd("HSCAN");
             command
@@ -207,18 +211,15 @@ impl RedisStore {
                 .arg(&pattern)
                 .arg("COUNT")
                 .arg(LOOK_BATCH);
-            let page = wire::array(self.query(&command).await?).and_then(|page| {
-                let [cursor, records] = page.try_into().ok()?;
-                Some((wire::bytes(cursor)?, wire::records(records)?))
-            });
-            let (next, records) = page.ok_or_else(|| StoreError::Unreadable(prefix.into()))?;
-            rows.extend(records.into_iter().filter(|(key, _)| &**key != "meta"));
+            let page = wire::page(self.query(&command).await?);
+            let (next, found) = page.ok_or_else(|| StoreError::Unreadable(prefix.into()))?;
+            keys.extend(found);
             cursor = next;
             if cursor == "0" {
                 // A scan may return a field twice.
-                rows.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
-                rows.dedup_by(|(a, _), (b, _)| a == b);
-                return Ok(rows);
+                keys.sort_unstable();
+                keys.dedup();
+                return Ok(keys);
             }
         }
     }

@@ -5,7 +5,7 @@ use super::store::Snapshot;
 use super::{BEGINNING, SECOND, Step, simulate};
 use crate::plan::operate;
 
-const JOBS: usize = 900;
+const JOBS: usize = 1_800;
 
 fn job_list(jobs: usize) -> String {
     let jobs: String = (0..jobs).map(|number| format!("[[job]]\nname = '{number}'\n")).collect();
