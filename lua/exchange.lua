@@ -120,18 +120,26 @@ if changes > 0 then
       failed[index] = failed[index] or (flags[index] >= LINKED and failed[index + 1])
     end
   end
-  local version, count = struct.pack('>i8', next_stamp), 0
+  local version, count, deleted = struct.pack('>i8', next_stamp), 0, 0
   for index = 1, changes do
     local key, write, value = ARGV[index + 6], flags[index] % ANNOUNCE, version
+    local is_announced = flags[index] % LINKED >= ANNOUNCE
     if write == CREATE then
       value, argument = version .. ARGV[argument], argument + 1
     end
     if write == DELETE and records[index] and not failed[index] then
-      retractions[#retractions + 1], deletes[#deletes + 1] = key, key
-      deletes[#deletes + 1] = #records[index] == 8 and BODY .. key or nil
+      deleted = deleted + 1
+      deletes[deleted] = key
+      if #records[index] == 8 then
+        deleted = deleted + 1
+        deletes[deleted] = BODY .. key
+      end
+      if is_announced then
+        retractions[#retractions + 1] = key
+      end
     elseif (write == CREATE or write == REWRITE) and not failed[index] then
       puts[count + 1], puts[count + 2], count = key, value, count + 2
-      if flags[index] % LINKED >= ANNOUNCE then
+      if is_announced then
         announces[#announces + 1] = decimal('%d', next_stamp)
         announces[#announces + 1] = key
       end

@@ -4,10 +4,12 @@
 use super::{Receipt, Session, Terms};
 use crate::store::{BATCH, Change, Lane, Row, StoreError, Write};
 use crate::time::{Moment, Time};
-use std::collections::{HashSet, VecDeque};
+use foldhash::{HashSet, HashSetExt};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use tokio::sync::oneshot;
 
+pub type Changes = smallvec::SmallVec<[Change; 1]>;
 type Outcome = Result<(Receipt, Vec<(usize, Option<Row>)>), StoreError>;
 
 #[derive(Default)]
@@ -22,9 +24,12 @@ pub struct Queue {
 
 struct Submission {
     terms: Terms,
-    changes: Vec<Change>,
+    changes: Changes,
     outcome: oneshot::Sender<Outcome>,
 }
+
+/// Who waits for how many of a request's changes.
+type Caller = (oneshot::Sender<Outcome>, usize);
 
 const STALLED_AFTER: std::time::Duration = std::time::Duration::from_millis(50);
 const MOST_STALLED: usize = 3;
@@ -44,7 +49,7 @@ impl Session {
         self: &Arc<Self>,
         lane: Lane,
         terms: Terms,
-        changes: Vec<Change>,
+        changes: Changes,
     ) -> Outcome {
         let (outcome, answered) = oneshot::channel();
         {
@@ -69,17 +74,13 @@ impl Session {
 
     async fn send_batches(self: Arc<Self>, lane: Lane) {
         self.queues[lane as usize].lock().unwrap().starting = false;
-        while let Some((terms, mut batch)) = self.take_batch(lane) {
-            let sizes: Vec<usize> =
-                batch.iter().map(|submission| submission.changes.len()).collect();
-            let changes =
-                batch.iter_mut().flat_map(|submission| submission.changes.drain(..)).collect();
+        while let Some((terms, changes, callers)) = self.take_batch(lane) {
             let result =
                 self.stand_aside_if_slow(lane, self.exchange(lane, terms, changes, None)).await;
             let mut result =
                 result.map(|(receipt, reply)| (receipt, reply.conflicts.into_iter().peekable()));
             let mut first = 0;
-            for (submission, size) in batch.into_iter().zip(sizes) {
+            for (caller, size) in callers {
                 let outcome =
                     result.as_mut().map_err(|error| error.clone()).map(|(receipt, conflicts)| {
                         let own = std::iter::from_fn(|| {
@@ -87,7 +88,7 @@ impl Session {
                         });
                         (*receipt, own.map(|(index, row)| (index - first, row)).collect())
                     });
-                let _ = submission.outcome.send(outcome);
+                let _ = caller.send(outcome);
                 first += size;
             }
         }
@@ -115,16 +116,18 @@ impl Session {
     }
 
     /// `None` retires the sender.
-    fn take_batch(self: &Arc<Self>, lane: Lane) -> Option<(Terms, Vec<Submission>)> {
+    fn take_batch(self: &Arc<Self>, lane: Lane) -> Option<(Terms, Vec<Change>, Vec<Caller>)> {
         let sense = self.sense();
         let mut queue = self.queues[lane as usize].lock().unwrap();
         let mut terms =
             Terms { epoch: sense.epoch.id, not_before: Time::default(), deadline: Moment::NEVER };
-        let (mut batch, mut later, mut size) = (Vec::new(), Vec::new(), 0);
+        let size = queue.waiting.len().min(BATCH);
+        let (mut batch, mut callers, mut later) =
+            (Vec::with_capacity(size), Vec::with_capacity(size), Vec::new());
         // By hash: a collision only puts a write off.
-        let mut written = HashSet::with_capacity(queue.waiting.len().min(BATCH));
+        let mut written = HashSet::with_capacity(size);
         let hash = |change: &Change| xxhash_rust::xxh3::xxh3_64(change.key.as_bytes());
-        while size < BATCH
+        while batch.len() < BATCH
             && let Some(submission) = queue.waiting.pop_front()
         {
             let Submission { changes, .. } = &submission;
@@ -141,18 +144,19 @@ impl Session {
                 written.extend(changes.iter().filter(|_| writes).map(hash));
                 terms.not_before = terms.not_before.max(submission.terms.not_before);
                 terms.deadline = terms.deadline.min(submission.terms.deadline);
-                size += changes.len();
-                batch.push(submission);
+                let size = changes.len();
+                callers.push((submission.outcome, size));
+                batch.extend(submission.changes);
             }
         }
         if !queue.waiting.is_empty() {
             self.add_sender(lane, &mut queue);
         }
         later.into_iter().rev().for_each(|submission| queue.waiting.push_front(submission));
-        if batch.is_empty() {
+        if callers.is_empty() {
             queue.senders -= 1;
             return None;
         }
-        Some((terms, batch))
+        Some((terms, batch, callers))
     }
 }

@@ -67,9 +67,10 @@ impl Known {
         if !self.exists() {
             return Ok(Record::default());
         }
-        let record = model::decode(&self.record)
+        let mut record: Record = model::decode(&self.record)
             .ok_or_else(|| StoreError::Unreadable(self.key.to_string()))?;
-        Ok(Record { token: self.token, ..record })
+        record.token = self.token;
+        Ok(record)
     }
 
     pub fn draft(&self) -> Result<Draft, StoreError> {
@@ -92,10 +93,12 @@ impl Known {
         let &Draft { ref record, ref entries, ref outputs, announce, grants, news: _ } = draft;
         let mut change = self.check();
         // A free lock needs no record, and an empty record is none.
-        let is_free_lock =
-            self.key.starts_with(key::LOCK) && record.lease.is_none() && record.waiters.is_empty();
-        if is_free_lock || (record.schedule.is_empty() && *record == Record::default()) {
+        let is_lock = self.key.starts_with(key::LOCK);
+        let is_free_lock = is_lock && record.lease.is_none() && record.waiters.is_empty();
+        if is_free_lock || (!is_lock && record.schedule.is_empty() && *record == Record::default())
+        {
             change.write = if self.version == 0 { Write::Nothing } else { Write::Delete };
+            change.announce = !is_lock;
         } else {
             let header = header(if grants { JUST_GRANTED } else { self.token }, self.edits + 1);
             let body = model::encode_after(&header, record);

@@ -1,13 +1,14 @@
 //! One process's dealings with a store: its clock, its epoch, and conditional updates.
 
 use super::Known;
-use super::batch::Queue;
+use super::batch::{Changes, Queue};
 use super::store_clock::StoreClock;
 use crate::host::Host;
 use crate::model::{Epoch, Stamp};
 use crate::plan::Draft;
 use crate::store::{Change, Lane, Reply, Request, Store, StoreError, Write};
 use crate::time::{MICROS_PER_SECOND, Moment, Time, format_duration};
+use smallvec::SmallVec;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -175,21 +176,15 @@ impl Session {
             let sense = self.sense();
             let terms = sense.terms(deadline);
             if terms.epoch == 0 {
-                match self.submit(lane, terms, Vec::new()).await {
+                match self.submit(lane, terms, Changes::new()).await {
                     Ok(_) | Err(StoreError::Void) => continue,
                     Err(StoreError::Unknown(cause)) => return Err(StoreError::Unavailable(cause)),
                     Err(error) => return Err(error),
                 }
             }
-            let mut drafts = records.iter().map(Known::draft).collect::<Result<Vec<_>, _>>()?;
-            let value = edit(&mut drafts, &sense);
-            let mut changes: Vec<Change> =
-                records.iter().zip(&drafts).map(|(known, draft)| known.change(draft)).collect();
-            for (index, change) in changes.iter_mut().enumerate() {
-                change.linked = index + 1 < records.len();
-                change.confirm |= lane == Lane::Renew && change.write != Write::Nothing;
-            }
-            let writes: Vec<Write> = changes.iter().map(|change| change.write.clone()).collect();
+            let (value, changes) = decide(records, lane, |drafts| edit(drafts, &sense))?;
+            let writes: SmallVec<[Write; 1]> =
+                changes.iter().map(|change| change.write.clone()).collect();
             match self.submit(lane, terms, changes).await {
                 Ok((receipt, conflicts)) if conflicts.is_empty() => {
                     records
@@ -208,4 +203,31 @@ impl Session {
             }
         }
     }
+}
+
+/// Apart from `update`, so that no task holds drafts while it waits: they are large.
+fn decide<T>(
+    records: &[Known],
+    lane: Lane,
+    edit: impl FnOnce(&mut [Draft]) -> T,
+) -> Result<(T, Changes), StoreError> {
+    let (mut one, mut several);
+    let drafts: &mut [Draft] = match records {
+        [only] => {
+            one = only.draft()?;
+            std::slice::from_mut(&mut one)
+        }
+        _ => {
+            several = records.iter().map(Known::draft).collect::<Result<Vec<_>, _>>()?;
+            &mut several
+        }
+    };
+    let value = edit(drafts);
+    let changes = records.iter().zip(&*drafts).enumerate().map(|(index, (known, draft))| {
+        let mut change = known.change(draft);
+        change.linked = index + 1 < records.len();
+        change.confirm |= lane == Lane::Renew && change.write != Write::Nothing;
+        change
+    });
+    Ok((value, changes.collect()))
 }

@@ -129,12 +129,15 @@ impl Acquisition {
 
     fn conclude(self, result: Result<Lease, LockError>) -> Result<Arc<Hold>, LockError> {
         let session = &self.client.session;
-        let label = match &result {
-            Ok(_) => "acquired",
-            Err(LockError::Held { .. }) => "held",
-            Err(_) => "unknown",
+        // Literal labels need no allocation.
+        let count = match &result {
+            Ok(_) => counter!("solocron_lock_acquisitions_total", "result" => "acquired"),
+            Err(LockError::Held { .. }) => {
+                counter!("solocron_lock_acquisitions_total", "result" => "held")
+            }
+            Err(_) => counter!("solocron_lock_acquisitions_total", "result" => "unknown"),
         };
-        counter!("solocron_lock_acquisitions_total", "result" => label).increment(1);
+        count.increment(1);
         histogram!("solocron_lock_wait_seconds").record(session.host.now().since(self.asked_at));
         self.sweep_if_due();
         result.map(|lease| Hold::new(&self.client, self.wanted.names, lease, self.wanted.max_hold))

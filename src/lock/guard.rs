@@ -1,16 +1,17 @@
 //! What a caller has while it holds locks.
 
-use super::hold::Hold;
+use super::hold::{Hold, Holds};
 use crate::time::Moment;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 /// Proof of holding one or more locks. It renews itself, and dropping it releases them.
 #[must_use = "dropping the guard releases the lock"]
 pub struct Guard {
-    holds: Vec<Arc<Hold>>,
-    cancellation: CancellationToken,
+    holds: Holds,
+    /// Made when it is first asked for.
+    cancellation: OnceLock<CancellationToken>,
 }
 
 /// What [`Guard::release`] found.
@@ -27,10 +28,8 @@ pub enum Release {
 }
 
 impl Guard {
-    pub(super) fn new(holds: Vec<Arc<Hold>>) -> Guard {
-        let cancellation = holds[0].trust.cancellation.child_token();
-        holds[1..].iter().for_each(|hold| hold.also_cancel(&cancellation));
-        Guard { holds, cancellation }
+    pub(super) fn new(holds: Holds) -> Guard {
+        Guard { holds, cancellation: OnceLock::new() }
     }
 
     /// Greater than the token of every earlier holder of these names.
@@ -46,7 +45,11 @@ impl Guard {
     /// Fires before the lock can be lost, when it has been held for its maximum, and when this guard
     /// is released or dropped.
     pub fn cancellation(&self) -> &CancellationToken {
-        &self.cancellation
+        self.cancellation.get_or_init(|| {
+            let cancellation = self.holds[0].trust.cancellation.child_token();
+            self.holds[1..].iter().for_each(|hold| hold.also_cancel(&cancellation));
+            cancellation
+        })
     }
 
     /// How many guards of one [`Holder`](crate::Holder) share the lock, this one included.
@@ -56,7 +59,7 @@ impl Guard {
 
     /// Releases, and waits to learn what came of it.
     pub async fn release(mut self) -> Release {
-        self.cancellation.cancel();
+        self.cancellation.get().inspect(|token| token.cancel());
         let release = async |hold: Arc<Hold>| {
             let is_lost = hold.is_lost();
             match Arc::into_inner(hold) {
@@ -89,7 +92,7 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.cancellation.cancel();
+        self.cancellation.get().inspect(|token| token.cancel());
     }
 }
 

@@ -26,6 +26,8 @@ pub(super) struct Hold {
     pub trust: Arc<Trust>,
 }
 
+pub(super) type Holds = smallvec::SmallVec<[Arc<Hold>; 1]>;
+
 pub(super) struct Trust {
     pub session: Arc<Session>,
     /// When to stop work, and when trust ends.
@@ -77,7 +79,9 @@ impl Hold {
                     .for_each(|trust| drop(trust.keep()));
             }));
         }
-        young.push(Arc::downgrade(&trust));
+        young.push_back(Arc::downgrade(&trust));
+        // Freed now, their memory is still in the cache.
+        while young.pop_front_if(|trust| trust.strong_count() == 0).is_some() {}
         Arc::new(Hold { names, token, trust })
     }
 
@@ -183,13 +187,22 @@ impl Trust {
     }
 
     fn count(&self, asked_at: Moment, settled: Option<Settled>) -> Release {
-        let (result, label) = match settled {
-            Some(Settled::NotOwner) => (Release::AlreadyLost, "already_lost"),
-            Some(_) => (Release::Released, "released"),
-            None => (Release::Unconfirmed, "unconfirmed"),
+        let (result, count) = match settled {
+            Some(Settled::NotOwner) => (
+                Release::AlreadyLost,
+                counter!("solocron_lock_releases_total", "result" => "already_lost"),
+            ),
+            Some(_) => (
+                Release::Released,
+                counter!("solocron_lock_releases_total", "result" => "released"),
+            ),
+            None => (
+                Release::Unconfirmed,
+                counter!("solocron_lock_releases_total", "result" => "unconfirmed"),
+            ),
         };
         histogram!("solocron_lock_hold_seconds").record(asked_at.since(self.since));
-        counter!("solocron_lock_releases_total", "result" => label).increment(1);
+        count.increment(1);
         result
     }
 }

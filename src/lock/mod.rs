@@ -15,8 +15,8 @@ use crate::lease::Session;
 use crate::model::key;
 use crate::store::StoreError;
 use crate::time::Moment;
-use hold::Hold;
-use std::collections::HashMap;
+use hold::{Hold, Holds};
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
 use std::time::Duration;
@@ -51,7 +51,7 @@ struct Client {
     contention: Mutex<HashMap<String, u64>>,
     sweep_at: Mutex<Moment>,
     /// Holds that have no task yet to renew them.
-    young: Mutex<Vec<Weak<hold::Trust>>>,
+    young: Mutex<VecDeque<Weak<hold::Trust>>>,
 }
 
 /// One party that may take a lock again while it holds it. Clones are the same party.
@@ -205,12 +205,12 @@ impl Holder {
         &self,
         names: &[String],
         asking: &CancellationToken,
-    ) -> Result<Vec<Arc<Hold>>, CancellationToken> {
+    ) -> Result<Holds, CancellationToken> {
         let Holdings { holds, asked } = &mut *self.holdings.lock().unwrap();
         holds.retain(|hold| hold.strong_count() > 0);
         asked.retain(|(_, ended)| !ended.is_cancelled());
         let is_wanted = |hold: &Arc<Hold>| hold.names.iter().any(|name| names.contains(name));
-        let holds: Vec<_> = holds.iter().filter_map(Weak::upgrade).filter(is_wanted).collect();
+        let holds: Holds = holds.iter().filter_map(Weak::upgrade).filter(is_wanted).collect();
         let is_missing = |name: &&String| !holds.iter().any(|hold| hold.names.contains(name));
         let missing: Vec<String> = names.iter().filter(is_missing).cloned().collect();
         if let Some((_, ended)) =
@@ -260,7 +260,7 @@ impl LockRequest {
             return Err(LockError::Invalid("a lease lasts from 1s to 100 years".into()));
         }
         let Some(holder) = holder else {
-            return Ok(Guard::new(vec![acquire::acquire(client, terms).await?]));
+            return Ok(Guard::new(smallvec::smallvec![acquire::acquire(client, terms).await?]));
         };
         let (asking, began) = (CancellationToken::new(), std::time::Instant::now());
         let _ends_asking = asking.clone().drop_guard();

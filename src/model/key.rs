@@ -30,7 +30,7 @@ pub fn check_name(name: &str) -> Result<(), String> {
 pub fn job(name: &str, host: Option<&str>) -> Key {
     match host {
         Some(host) => format!("{JOB}{name}\t{host}").into(),
-        None => format!("{JOB}{name}").into(),
+        None => [JOB, name].concat().into(),
     }
 }
 
@@ -41,7 +41,7 @@ pub fn job_parts(key: &str) -> Option<(&str, Option<&str>)> {
 }
 
 pub fn lock(name: &str) -> Key {
-    format!("{LOCK}{name}").into()
+    [LOCK, name].concat().into()
 }
 
 pub fn node(id: Uuid) -> Key {

@@ -23,6 +23,8 @@ const SHORTEST_LEAD: Duration = Duration::from_millis(4);
 const LONGEST_LEAD: Duration = Duration::from_millis(500);
 /// No more answers are settled while this many attempts are at it, which bounds memory.
 const MOST_SETTLING: usize = BATCH * 2;
+/// Claims that were not prepared are late already, so few of them may wait to be settled.
+const MOST_UNPREPARED: usize = 8;
 /// Up to this many claims are no burst.
 const FEW: usize = 256;
 
@@ -72,6 +74,11 @@ impl Burst {
 
     pub(super) fn is_settled(&self) -> bool {
         self.unsettled.is_empty()
+    }
+
+    /// Whether claims that were not prepared must wait until answers have been settled.
+    pub(super) fn is_clogged(&self) -> bool {
+        self.unsettled.iter().filter(|(batch, _)| !batch.is_prepared).count() >= MOST_UNPREPARED
     }
 
     fn ends_at(&self) -> Moment {
@@ -186,6 +193,7 @@ impl Scheduler {
         let has_room = self.shared.settling.load(Ordering::Relaxed) < MOST_SETTLING;
         let by = |by: Moment| match () {
             () if self.shared.aborting.is_cancelled() => Moment(0),
+            () if has_room && self.burst.is_clogged() => Moment(0),
             () if has_room => by.min(self.burst.ends_at()),
             () => by,
         };

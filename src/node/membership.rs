@@ -184,6 +184,7 @@ impl Membership {
                 key: key::node(id),
                 expect,
                 write: Write::Delete,
+                announce: true,
                 ..Change::default()
             });
         }

@@ -81,7 +81,8 @@ pub fn new(
         aborting: CancellationToken::new(),
         errands: TaskTracker::new(),
     });
-    (Control(shared.clone()), async move { Scheduler::new(shared, workload).run(inbox).await })
+    // On this thread, whose heap has the gaps that reading the job list left.
+    (Control(shared.clone()), Scheduler::new(shared, workload).run(inbox))
 }
 
 impl Control {

@@ -131,7 +131,7 @@ impl Scheduler {
         while !self.step(&session.sense()) {
             // Lets requests go out and replies come in between batches.
             tokio::task::yield_now().await;
-            let has_work = self.can_send() && !self.slots.due.is_empty();
+            let has_work = self.can_look();
             let tick_at = session.when(self.slots.next_timer().min(self.next_prepared()));
             let wake_at = self
                 .burst_wake()
@@ -166,6 +166,10 @@ impl Scheduler {
         self.pulse.in_contact && self.requests < MOST_REQUESTS && self.lock_requests < BATCH
     }
 
+    fn can_look(&self) -> bool {
+        self.can_send() && !self.slots.due.is_empty() && !self.burst.is_clogged()
+    }
+
     /// Whether any request is unanswered, or its answer unsettled.
     fn has_claims(&self) -> bool {
         self.requests + self.lock_requests > 0 || !self.burst.is_settled()
@@ -194,7 +198,7 @@ impl Scheduler {
         }
         self.ride_burst(sense);
         self.spawns.admit(&self.shared, &mut self.slots);
-        if self.can_send() && !self.slots.due.is_empty() {
+        if self.can_look() {
             let mut due = std::mem::take(&mut self.slots.due);
             let batch = self.build_batch(&mut due, sense);
             self.slots.due = due;

@@ -88,6 +88,7 @@ pub struct Change {
     /// The version that the record must have, or 0 if it must not exist.
     pub expect: Stamp,
     pub write: Write,
+    /// With [`Write::Delete`]: the record may have been announced.
     pub announce: bool,
     pub confirm: bool,
     /// This change and the next are made together or not at all.
