@@ -22,7 +22,7 @@ const SHORTEST_LEAD: Duration = Duration::from_millis(4);
 /// Building starts no sooner, so that little can change meanwhile.
 const LONGEST_LEAD: Duration = Duration::from_millis(500);
 /// No more answers are settled while this many attempts are at it, which bounds memory.
-const MOST_SETTLING: usize = BATCH * 2;
+const MOST_SETTLING: usize = BATCH;
 /// Claims that were not prepared are late already, so few of them may wait to be settled.
 const MOST_UNPREPARED: usize = 8;
 /// Up to this many claims are no burst.
@@ -57,12 +57,12 @@ fn can_prepare(slot: &Slot) -> bool {
 }
 
 impl Burst {
-    /// If this node's claims took longer than expected, so will those of the others.
+    /// A slow store may have served this node first, and then others need as long again.
     pub(super) fn answered(&mut self, sense: &Sense) {
         self.unanswered -= 1;
         if self.is_crowded {
             self.until =
-                self.until.max(sense.moment + LONGEST_LEAD.min(sense.now.since(self.tick) / 2));
+                self.until.max(sense.moment + LONGEST_LEAD.min(sense.now.since(self.tick) * 2));
             self.is_crowded = self.unanswered > 0;
         }
     }
@@ -171,8 +171,9 @@ impl Scheduler {
         by: Moment,
         sense: &Sense,
     ) {
-        let burst = &mut self.burst;
-        if sense.moment >= by || (sense.moment >= burst.ends_at() && burst.unsettled.is_empty()) {
+        let (has_room, burst) = (self.has_room_to_settle(), &mut self.burst);
+        let is_calm = has_room && sense.moment >= burst.ends_at() && burst.unsettled.is_empty();
+        if is_calm || sense.moment >= by {
             return self.settle(batch, answer);
         }
         burst.settle_by = Some(burst.settle_by.map_or(by, |earliest| earliest.min(by)));
@@ -189,8 +190,12 @@ impl Scheduler {
             - LONGEST_LEAD.min(SHORTEST_LEAD + CLAIM_COST * crowd as u32)
     }
 
+    fn has_room_to_settle(&self) -> bool {
+        self.shared.settling.load(Ordering::Relaxed) < MOST_SETTLING
+    }
+
     fn settle_at(&self) -> Moment {
-        let has_room = self.shared.settling.load(Ordering::Relaxed) < MOST_SETTLING;
+        let has_room = self.has_room_to_settle();
         let by = |by: Moment| match () {
             () if self.shared.aborting.is_cancelled() => Moment(0),
             () if has_room && self.burst.is_clogged() => Moment(0),

@@ -265,17 +265,24 @@ impl Membership {
             self.me.started_at = receipt.now;
         }
         if self.me.cohort == 0 {
-            let same_list = self
-                .live_peers()
-                .find(|peer| peer.job_list == self.me.job_list && peer.state == NodeState::Running);
-            self.me.cohort = same_list.map_or(new_cohort, |peer| peer.cohort);
+            self.me.cohort = self.cohort_to_join().unwrap_or(new_cohort);
             self.carried_since = Some(receipt.now);
+        } else if self.opened == 0 {
+            // Nodes that start together each found one. No record names them yet, so they can merge.
+            self.me.cohort = self.cohort_to_join().unwrap_or(self.me.cohort);
         }
         if self.verdict.1.epoch != self.epoch.id && is_first_of_epoch {
             self.explain_wait();
         }
         self.open_if_allowed(sense);
         jobs
+    }
+
+    fn cohort_to_join(&self) -> Option<Cohort> {
+        let nodes = self.live_peers().chain([&self.me]).filter(|node| node.cohort != 0);
+        let alike = nodes
+            .filter(|node| node.job_list == self.me.job_list && node.state == NodeState::Running);
+        alike.min_by_key(|node| (!node.is_ready, node.cohort)).map(|node| node.cohort)
     }
 
     fn live_peers(&self) -> impl Iterator<Item = &Presence> {

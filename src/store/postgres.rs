@@ -22,7 +22,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
 const FUNCTION: &str = include_str!("postgres.sql");
-const EXCHANGE: &str = "SELECT * FROM solocron_exchange_1($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)";
+const EXCHANGE: &str = "SELECT * FROM solocron_exchange_2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)";
 const CLOCK: &str = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The advisory lock under which nodes that start together create the tables: "solocron".

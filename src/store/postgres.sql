@@ -9,7 +9,7 @@
 -- Rows: (-1, accepted, now, stamp, epoch, kept, tag) first; then (index from 0, version, body) for each
 -- conflict, with no version if the record is absent; then (-2, key, version, body) for each
 -- announced record.
-CREATE OR REPLACE FUNCTION solocron_exchange_1(
+CREATE OR REPLACE FUNCTION solocron_exchange_2(
     ns text, format bigint, seen bigint, known_epoch bigint, not_before bigint, not_after bigint,
     announced_after bigint,
     keys bytea[], expects bigint[], writes int[], groups int[], bodies bytea[],
@@ -33,6 +33,7 @@ DECLARE
     conflict_places int[];
     conflict_versions bigint[];
     conflict_bodies bytea[];
+    locations tid[];
     failed int[] := '{}';
     changed bigint := 0;
 BEGIN
@@ -63,27 +64,37 @@ BEGIN
     accepted := meta.epoch = known_epoch AND clock BETWEEN not_before AND not_after;
 
     IF accepted AND cardinality(keys) > 0 THEN
-        SELECT array_agg(c.place - 1), array_agg(r.version), array_agg(r.body), coalesce(array_agg(c.grp), '{}')
-        INTO conflict_places, conflict_versions, conflict_bodies, failed
-        FROM unnest(keys, expects, groups) WITH ORDINALITY AS c (key, expect, grp, place)
-        LEFT JOIN LATERAL (
-            SELECT version, body FROM solocron_records WHERE namespace = ns AND key = c.key LIMIT 1
-        ) AS r ON true
-        WHERE coalesce(r.version, 0) <> c.expect;
+        SELECT array_agg(checked.place - 1) FILTER (WHERE conflicts), array_agg(version) FILTER (WHERE conflicts),
+            array_agg(body) FILTER (WHERE conflicts), coalesce(array_agg(grp) FILTER (WHERE conflicts), '{}'),
+            array_agg(location ORDER BY checked.place) FILTER (WHERE writing)
+        INTO conflict_places, conflict_versions, conflict_bodies, failed, locations
+        FROM (
+            SELECT c.place, c.grp, r.*, coalesce(r.version, 0) <> c.expect AS conflicts
+            FROM unnest(keys, expects, groups) WITH ORDINALITY AS c (key, expect, grp, place)
+            LEFT JOIN LATERAL (
+                SELECT ctid AS location, version, body FROM solocron_records
+                WHERE namespace = ns AND key = c.key LIMIT 1
+            ) AS r ON true
+        ) AS checked;
     END IF;
 
     IF accepted AND writing THEN
+        -- No row has moved since it was checked: every writer holds the namespace's lock.
         WITH change AS (
-            SELECT * FROM unnest(keys, writes, groups, bodies) AS c (key, write, grp, body)
+            SELECT * FROM unnest(keys, writes, groups, bodies, locations) AS c (key, write, grp, body, location)
             WHERE write > 0 AND grp <> ALL (failed)
         ), note AS (
             SELECT * FROM unnest(note_keys, note_groups, note_bodies) AS n (key, grp, body)
             WHERE grp <> ALL (failed)
-        ), put AS (
-            INSERT INTO solocron_records AS r
-            SELECT ns, key, next_stamp, CASE WHEN write = 3 THEN next_stamp END, body FROM change WHERE write <> 2
-            ON CONFLICT (namespace, key) DO UPDATE
-            SET version = next_stamp, announced = coalesce(excluded.announced, r.announced), body = excluded.body
+        ), created AS (
+            INSERT INTO solocron_records
+            SELECT ns, key, next_stamp, CASE WHEN write = 3 THEN next_stamp END, body FROM change
+            WHERE write <> 2 AND location IS NULL
+        ), rewritten AS (
+            UPDATE solocron_records AS r
+            SET version = next_stamp, announced = CASE WHEN write = 3 THEN next_stamp ELSE r.announced END,
+                body = change.body
+            FROM change WHERE write <> 2 AND r.ctid = location
         ), deleted AS (
             DELETE FROM solocron_records
             WHERE namespace = ns AND key = ANY (ARRAY(SELECT key FROM change WHERE write = 2))
