@@ -152,7 +152,7 @@ impl Guardian {
         let (orders, unsent) = mpsc::channel::<Order>();
         let writer = socket.try_clone()?;
         thread::Builder::new().name("guardian-orders".into()).spawn(move || {
-            let _ = unsent.into_iter().try_for_each(|order| wire::send(&writer, &order, None));
+            let _ = unsent.into_iter().try_for_each(|order| wire::send(&writer, &order, &[]));
             writer.shutdown(std::net::Shutdown::Write)
         })?;
         let listener = roll.clone();
@@ -164,22 +164,30 @@ impl Guardian {
 }
 
 impl Roll {
+    fn note(&self, report: Report, pipes: &mut impl Iterator<Item = OwnedFd>) {
+        let pipe = matches!(report, Report::Started { has_output: true, .. })
+            .then(|| pipes.next())
+            .flatten();
+        let mut attempts = self.attempts.lock().unwrap();
+        let attempts = attempts.as_mut().expect("only this thread closes the roll");
+        let (Report::Started { mark, .. } | Report::Ended(mark, _)) = report;
+        let Some(waiting) = attempts.get_mut(&mark) else { return };
+        if let Some(output) = waiting.output.take() {
+            self.unstarted.fetch_sub(1, Ordering::Relaxed);
+            let _ = pipe.map(|pipe| output.send(pipe));
+        }
+        match report {
+            Report::Started { pid, .. } => waiting.group = Some(pid),
+            Report::Ended(_, end) => {
+                drop(attempts.remove(&mark).map(|waiting| waiting.end.send(end)))
+            }
+        }
+    }
+
     fn listen(&self, socket: &UnixStream, mut child: Child) {
-        while let Ok((report, pipe)) = wire::receive(socket) {
-            let mut attempts = self.attempts.lock().unwrap();
-            let attempts = attempts.as_mut().expect("only this thread closes the roll");
-            let (Report::Started(mark, _) | Report::Ended(mark, _)) = report;
-            let Some(waiting) = attempts.get_mut(&mark) else { continue };
-            if let Some(output) = waiting.output.take() {
-                self.unstarted.fetch_sub(1, Ordering::Relaxed);
-                let _ = pipe.map(|pipe| output.send(pipe));
-            }
-            match report {
-                Report::Started(_, pid) => waiting.group = Some(pid),
-                Report::Ended(_, end) => {
-                    drop(attempts.remove(&mark).map(|waiting| waiting.end.send(end)))
-                }
-            }
+        while let Ok((reports, pipes)) = wire::receive::<Vec<Report>>(socket) {
+            let mut pipes = pipes.into_iter();
+            reports.into_iter().for_each(|report| self.note(report, &mut pipes));
         }
         let orphans = self.attempts.lock().unwrap().take().unwrap_or_default();
         self.unstarted.store(0, Ordering::Relaxed);

@@ -11,6 +11,7 @@ use rustix::process::{Signal, WaitOptions, wait};
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -23,6 +24,9 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(20);
 /// What is left between SIGTERM and SIGKILL once the node is gone.
 const ORPHAN_GRACE: Duration = Duration::from_millis(250);
+/// With more commands waiting, reports are gathered: waking the node for each costs a tenth of a spawn.
+const BUSY: usize = 8;
+const BUSY_PAUSE: Duration = Duration::from_millis(15);
 /// Clears the guardian's own mark. Attempts' marks are higher.
 const NO_MARK: Mark = u32::MAX as Mark;
 
@@ -38,6 +42,7 @@ struct Attempt {
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
+    unspawned: AtomicUsize,
     reports: mpsc::Sender<(Report, Option<OwnedFd>)>,
 }
 
@@ -59,12 +64,15 @@ pub fn serve(socket: UnixStream) -> ! {
     os::become_reaper(NAME);
     let (reports, unsent) = mpsc::channel();
     let (spawns, unspawned) = unbounded_channel();
-    let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), reports });
+    let shared = Arc::new(Shared {
+        state: Mutex::default(),
+        changed: Condvar::new(),
+        unspawned: AtomicUsize::new(0),
+        reports,
+    });
     thread::scope(|threads| {
         threads.spawn(|| shared.obey(&socket, spawns));
-        threads.spawn(|| {
-            unsent.into_iter().for_each(|(report, pipe)| drop(wire::send(&socket, &report, pipe)))
-        });
+        threads.spawn(|| shared.report(&socket, unsent));
         threads.spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.expect("a runtime starts").block_on(shared.spawn_and_reap(unspawned))
@@ -89,6 +97,7 @@ impl Shared {
                         stopped: false,
                     };
                     state.attempts.insert(mark, attempt);
+                    self.unspawned.fetch_add(1, Ordering::Relaxed);
                     let _ = spawns.send((mark, spawn));
                     limits
                 }
@@ -120,6 +129,17 @@ impl Shared {
         self.changed.notify_one();
     }
 
+    fn report(&self, socket: &UnixStream, unsent: mpsc::Receiver<(Report, Option<OwnedFd>)>) {
+        while let Ok(first) = unsent.recv() {
+            let ready = std::iter::once(first).chain(unsent.try_iter()).take(wire::MOST_REPORTS);
+            let (reports, pipes): (Vec<_>, Vec<_>) = ready.unzip();
+            let _ = wire::send(socket, &reports, &pipes.into_iter().flatten().collect::<Vec<_>>());
+            if reports.len() < wire::MOST_REPORTS && self.unspawned.load(Ordering::Relaxed) > BUSY {
+                thread::sleep(BUSY_PAUSE);
+            }
+        }
+    }
+
     /// One thread does both, so a child is never reaped before its id is known.
     async fn spawn_and_reap(&self, mut spawns: UnboundedReceiver<(Mark, Box<Spawn>)>) {
         // Handlers, not SIG_IGN, which commands would inherit. It outlives a stop of the whole service.
@@ -146,6 +166,7 @@ impl Shared {
     }
 
     fn start(&self, mark: Mark, spawn: Spawn) -> Option<i32> {
+        self.unspawned.fetch_sub(1, Ordering::Relaxed);
         let mut state = self.state.lock().unwrap();
         let attempt = state.attempts.get_mut(&mark)?;
         if os::uptime() >= attempt.limits.start_by.min(attempt.limits.stop_at) {
@@ -162,7 +183,9 @@ impl Shared {
         let attempt = state.attempts.get_mut(&mark)?;
         attempt.leader = Some(pid);
         attempt.tree.groups.push(pid);
-        let _ = self.reports.send((Report::Started(mark, pid), output));
+        let _ = self
+            .reports
+            .send((Report::Started { mark, pid, has_output: output.is_some() }, output));
         Some(pid)
     }
 

@@ -1,4 +1,4 @@
-//! Messages between a node and its guardian: length, postcard, and now and then a descriptor.
+//! Messages between a node and its guardian: length, postcard, and now and then descriptors.
 
 use crate::handler::Limits;
 use crate::model;
@@ -14,6 +14,9 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+
+/// A message has at most this many reports, and so descriptors.
+pub const MOST_REPORTS: usize = 32;
 
 /// Names an attempt, and marks its processes.
 pub type Mark = u64;
@@ -41,8 +44,12 @@ pub struct Spawn {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// Comes with the read end of the output pipe.
-    Started(Mark, i32),
+    /// If it has output, the read end of that pipe is the next of the message's descriptors.
+    Started {
+        mark: Mark,
+        pid: i32,
+        has_output: bool,
+    },
     Ended(Mark, End),
 }
 
@@ -62,15 +69,15 @@ pub enum End {
 pub fn send(
     mut socket: &UnixStream,
     message: &impl Serialize,
-    descriptor: Option<OwnedFd>,
+    descriptors: &[OwnedFd],
 ) -> io::Result<()> {
     let body = model::encode(message);
     let frame = [&(body.len() as u32).to_be_bytes()[..], &body].concat();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_REPORTS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    let descriptors = descriptor.as_ref().map(AsFd::as_fd);
-    if descriptors.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(descriptors.as_slice()));
+    let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+    if !descriptors.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
     }
     let sent = retry_on_intr(|| {
         sendmsg(socket, &[IoSlice::new(&frame)], &mut control, SendFlags::empty())
@@ -78,22 +85,22 @@ pub fn send(
     socket.write_all(&frame[sent..])
 }
 
-pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Option<OwnedFd>)> {
+pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut length = [0; 4];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_REPORTS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {
         recvmsg(socket, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::empty())
     })?;
-    let descriptor = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    if let Some(descriptor) = &descriptor {
-        fcntl_setfd(descriptor, FdFlags::CLOEXEC)?;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
     }
+    descriptors.iter().try_for_each(|descriptor| fcntl_setfd(descriptor, FdFlags::CLOEXEC))?;
     socket.read_exact(&mut length[received.bytes..])?;
     let mut body = vec![0; u32::from_be_bytes(length) as usize];
     socket.read_exact(&mut body)?;
-    Ok((model::decode(&body).ok_or(io::ErrorKind::InvalidData)?, descriptor))
+    Ok((model::decode(&body).ok_or(io::ErrorKind::InvalidData)?, descriptors))
 }
