@@ -6,20 +6,22 @@ environment, and prints "ready" once it can claim. On SIGTERM it writes a line
 """
 
 import math
+import signal
 import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from servers import PEERS, RELEASE, Redis, delayed, folder, postgres, start
+from servers import PEERS, RELEASE, ROOT, Argv, Redis, delayed, folder, postgres, start
 
-PROGRAMS = {
-    "solocron": RELEASE / "examples/bench_node",
-    "setnx": PEERS / "setnx",
-    "tokio-cron-scheduler": PEERS / "tcs",
+PROGRAMS: dict[str, Argv] = {
+    "solocron": [RELEASE / "examples/bench_node"],
+    "setnx": [PEERS / "setnx"],
+    "tokio-cron-scheduler": [PEERS / "tcs"],
+    "BullMQ": ["node", ROOT / "benches/peers/bullmq/node.js"],
 }
-PEER_TUNING = {"THREADS": 1, "PIPELINE": 1024}
+PEER_TUNING = {"THREADS": 1, "PIPELINE": 1024, "CONCURRENCY": 50}
 
 Figures = dict[str, float]
 
@@ -31,7 +33,7 @@ class Cluster:
         self.files = [folder(stack) / "starts" for _ in range(nodes)]
         shared = {"LEASE_MS": 30_000, "WORK_MS": 0, "NODES": nodes, **PEER_TUNING, **settings}
         self.nodes = [
-            start(stack, [PROGRAMS[peer]], {**shared, "NODE": number, "OUT": file})
+            start(stack, PROGRAMS[peer], {**shared, "NODE": number, "OUT": file})
             for number, file in enumerate(self.files)
         ]
         for node in self.nodes:
@@ -59,7 +61,9 @@ def sleep_until(moment: float) -> None:
     time.sleep(max(0, moment - time.time()))
 
 
-def start_lag(peer: str, jobs: int, store: str = "redis", nodes: int = 3) -> Figures:
+def start_lag(
+    peer: str, jobs: int, store: str = "redis", nodes: int = 3, varied: bool = False
+) -> Figures:
     """One run. The first whole period after the nodes are ready is a warm-up."""
     period, ticks = (1, 15) if jobs == 1 else (5, 3) if jobs <= 10_000 else (10, 3)
     with ExitStack() as stack:
@@ -69,6 +73,7 @@ def start_lag(peer: str, jobs: int, store: str = "redis", nodes: int = 3) -> Fig
             "JOBS": jobs,
             "CRON": f"0-59/{period} * * * * *",
             "PERIOD_MS": period * 1000,
+            **({"VARIED": 1} if varied else {}),
         }
         if store == "postgres":
             settings["STORE"] = postgres(stack)
@@ -97,3 +102,20 @@ def start_lag(peer: str, jobs: int, store: str = "redis", nodes: int = 3) -> Fig
     if "redis" in store:
         figures["Redis µs a run"] = (cpu[1] - cpu[0]) / len(starts) * 1e6
     return figures
+
+
+def dead_node(jobs: int) -> Figures:
+    """One of three nodes freezes 0.3 s before a tick, too late for the others to notice."""
+    with ExitStack() as stack:
+        settings = {"PORT": Redis(stack).port, "JOBS": jobs, "CRON": "0-59/5 * * * * *"}
+        cluster = Cluster(stack, "solocron", {**settings, "LEASE_MS": 6000})
+        tick = (math.ceil(time.time() / 5) + 2) * 5
+        sleep_until(tick - 0.3)
+        cluster.nodes.pop().send_signal(signal.SIGSTOP)
+        cluster.files.pop()
+        sleep_until(tick + 2)
+        starts = [row for row in cluster.stop() if row[2] == tick * 1000]
+    return {
+        "last start ms": max(row[3] for row in starts) / 1000 - tick * 1000,
+        "missed": jobs - len({row[1] for row in starts}),
+    }

@@ -1,17 +1,16 @@
 """Loads other than a burst of Rust handlers: processes, requests, idleness, long holds, locks."""
 
+import asyncio
 import json
 import math
 import subprocess
-import threading
 import time
 from contextlib import ExitStack
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from cluster import Cluster, Figures, sleep_until
-from servers import PEERS, RELEASE, SOLOCRON, Redis, environment, folder, start
+from servers import PEERS, RELEASE, SOLOCRON, Redis, environment, folder, serve, start
 
 
 def status(url: str) -> Any:
@@ -19,11 +18,11 @@ def status(url: str) -> Any:
     return json.loads(subprocess.check_output(argv, stderr=subprocess.DEVNULL))
 
 
-def finished_a_second(action: str) -> Figures:
-    """1,000 jobs on three nodes, from their tick until the last has ended."""
+def finished_a_second(action: str, count: int) -> Figures:
+    """Jobs on three nodes, from their tick until the last has ended."""
     with ExitStack() as stack:
         url, path = Redis(stack).url, folder(stack) / "jobs.toml"
-        jobs = "".join(f"[[job]]\nname = 'j{number}'\n" for number in range(1000))
+        jobs = "".join(f"[[job]]\nname = 'j{number}'\n" for number in range(count))
         defaults = f"[defaults]\nschedule = '@every 5s'\nlease = '5s'\n{action}\n"
         path.write_text(f"store = '{url}'\nnamespace = 'bench'\n{defaults}{jobs}")
         for _ in range(3):
@@ -33,29 +32,24 @@ def finished_a_second(action: str) -> Figures:
         rows = status(url)
     ends = [datetime.fromisoformat(row["last_finished_at"]).timestamp() for row in rows]
     good = sum(row["last_outcome"] == "succeeded" and end > tick for row, end in zip(rows, ends))
-    return {"a second": 1000 / (max(ends) - tick), "not succeeded": 1000 - good}
+    return {"a second": count / (max(ends) - tick), "not succeeded": count - good}
 
 
 def shell_jobs() -> Figures:
-    return finished_a_second("command = 'true'")
+    return finished_a_second("command = 'true'", 1000)
 
 
 def bare_spawns() -> Figures:
     return {"a second": float(subprocess.check_output([PEERS / "spawn"]))}
 
 
-class Accept(BaseHTTPRequestHandler):
-    def do_POST(self) -> None:
-        self.wfile.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+def http_jobs(count: int) -> Figures:
+    async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        writer.close()
 
-
-def http_jobs() -> Figures:
-    ThreadingHTTPServer.request_queue_size = 2000
-    with ThreadingHTTPServer(("127.0.0.1", 0), Accept) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        figures = finished_a_second(f"http = 'http://127.0.0.1:{server.server_port}'")
-        server.shutdown()
-        return figures
+    return finished_a_second(f"http = 'http://127.0.0.1:{serve(accept)}'", count)
 
 
 def idle(jobs: int) -> Figures:
@@ -88,5 +82,10 @@ def long_holds() -> Figures:
 
 def lock_pairs(redis: Redis, peer: str, tasks: int) -> Figures:
     program = RELEASE / "examples/bench_locks" if peer == "solocron" else PEERS / peer
-    env = environment({"PORT": redis.port, "TASKS": tasks, "THREADS": 2})
-    return {"pairs a second": float(subprocess.check_output([program], env=env))}
+
+    def rate(threads: int) -> float:
+        env = environment({"PORT": redis.port, "TASKS": tasks, "THREADS": threads})
+        return float(subprocess.check_output([program], env=env))
+
+    # solocron's tasks run on one thread. The peer gets whichever of one and two is faster.
+    return {"pairs a second": rate(1) if peer == "solocron" else max(rate(1), rate(2))}

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -20,6 +20,7 @@ PEERS = ROOT / "target/peers/release"
 SOLOCRON = RELEASE / "solocron"
 
 Argv = Sequence[str | Path]
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 def folder(stack: ExitStack) -> Path:
@@ -34,7 +35,9 @@ def free_port() -> int:
 
 
 def environment(settings: Mapping[str, object]) -> dict[str, str]:
-    return {**os.environ, "TZ": "UTC", **{name: str(value) for name, value in settings.items()}}
+    """Next to nothing is inherited, since every variable slows a spawn."""
+    variables = {"PATH": os.environ["PATH"], "TZ": "UTC", **settings}
+    return {name: str(value) for name, value in variables.items()}
 
 
 def start(
@@ -97,7 +100,22 @@ def postgres(stack: ExitStack) -> str:
     stack.callback(server.wait)
     stack.callback(server.send_signal, 3)
     wait_for(lambda: succeeds([programs / "pg_isready", "-h", "127.0.0.1", "-p", port]))
-    return f"postgres://bench@127.0.0.1:{port}/postgres"
+    url = f"postgres://bench@127.0.0.1:{port}/postgres"
+    # Only a new server has to create its log files, which stalls a commit for some 50 ms each.
+    fill = ["-c", "SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()"]
+    subprocess.check_output([programs / "psql", url, *fill * 10, "-c", "CHECKPOINT"])
+    return url
+
+
+def serve(handle: Handler) -> int:
+    """The port of a server that lasts as long as this process."""
+
+    async def run() -> None:
+        await (await asyncio.start_server(handle, sock=listener, backlog=4096)).serve_forever()
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=lambda: asyncio.run(run()), daemon=True).start()
+    return int(listener.getsockname()[1])
 
 
 def delayed(target: int, seconds: float) -> int:
@@ -115,9 +133,4 @@ def delayed(target: int, seconds: float) -> int:
             replies, requests = await asyncio.open_connection("127.0.0.1", target)
             await asyncio.gather(pipe(reader, requests, seconds), pipe(replies, writer, 0))
 
-    async def serve() -> None:
-        await (await asyncio.start_server(connect, sock=listener)).serve_forever()
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    threading.Thread(target=lambda: asyncio.run(serve()), daemon=True).start()
-    return int(listener.getsockname()[1])
+    return serve(connect)

@@ -1,6 +1,7 @@
 """Times each command on a list whose jobs have long names and distinct schedules and zones."""
 
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -9,9 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from cluster import Cluster, Figures, sleep_until
-from servers import SOLOCRON, Redis, folder, free_port, start, wait_for
+from servers import SOLOCRON, Argv, Redis, delayed, folder, free_port, start, wait_for
 
 ZONES = ["UTC", "Europe/Berlin", "America/New_York", "Asia/Kolkata", "Australia/Lord_Howe"]
+HISTORY = 100
 TOKEN = "only-for-this-benchmark"
 
 
@@ -34,11 +36,16 @@ def fetched(port: int, path: str) -> float:
     return time.monotonic() - began
 
 
-def commands(jobs: int) -> Figures:
+def await_line(log: Path, text: str) -> float:
+    return wait_for(lambda: text in log.read_text())
+
+
+def commands(jobs: int, nodes: int = 1, delay: float = 0) -> Figures:
     draw = random.Random(jobs).randrange
     schedules = [f"{draw(60)} {draw(24)} {draw(1, 29)} {draw(1, 13)} *" for _ in range(jobs)]
     with ExitStack() as stack:
-        url, here, port = Redis(stack).url, folder(stack), free_port()
+        redis, here, port = Redis(stack), folder(stack), free_port()
+        url = f"redis://127.0.0.1:{delayed(redis.port, delay)}" if delay else redis.url
         path, crontab, log = here / "jobs.toml", here / "crontab", here / "log"
         path.write_text(
             f"store = '{url}'\nnamespace = 'bench'\ntoken = '{TOKEN}'\ndefaults.lease = '2s'\n"
@@ -51,27 +58,36 @@ def commands(jobs: int) -> Figures:
         crontab.write_text("".join(f"{s} /opt/run {name(n)}\n" for n, s in enumerate(schedules)))
         seconds = {"check": timed("check", "-c", path), "import": timed("import", crontab)}
 
-        argv: list[str | Path] = [SOLOCRON, "run", "-c", path, "--listen", f"127.0.0.1:{port}"]
+        # A copy, so that only the timed node reloads.
+        own_list = Path(shutil.copy(path, here / "own.toml"))
+        argv: Argv = [SOLOCRON, "run", "-c", own_list, "--listen", f"127.0.0.1:{port}"]
         # The first node waits out the new store, and the second is timed.
         first = start(stack, argv, stderr=stack.enter_context(log.open("w")))
-        wait_for(lambda: "INFO ready" in log.read_text())
+        await_line(log, "INFO ready")
         first.terminate()
         first.wait()
+        for other in [here / f"log{number}" for number in range(1, nodes)]:
+            start(stack, [SOLOCRON, "run", "-c", path], stderr=stack.enter_context(other.open("w")))
+            await_line(other, "INFO ready")
         node = start(stack, argv, stderr=stack.enter_context(log.open("w")))
-        seconds["start-up"] = wait_for(lambda: "INFO ready" in log.read_text())
+        seconds["start-up"] = await_line(log, "INFO ready")
         job = name(jobs // 2)
         for command in ["status", "nodes"]:
             seconds[command] = timed(command, "-c", path)
+        for _ in range(HISTORY):
+            timed("trigger", job, "--store", url, "--namespace", "bench")
+        seconds["trigger"] = timed("trigger", job, "-c", path)
+        time.sleep(3)
         seconds["trigger --wait"] = timed("trigger", job, "--wait", "-c", path)
-        for command in ["history", "logs"]:
-            seconds[command] = timed(command, job, "-c", path)
+        seconds["history"] = timed("history", job, "-n", str(HISTORY), "-c", path)
+        seconds["logs"] = timed("logs", job, "-c", path)
         seconds["lock"] = timed("lock", "name", "--lease", "1s", "-c", path, "--", "true")
         for page in ["/api/jobs", "/api/timeline", "/metrics"]:
             seconds[page] = fetched(port, page)
-        with path.open("a") as file:
+        with own_list.open("a") as file:
             file.write("[[job]]\nname = 'new'\nschedule = '@reboot'\ncommand = 'true'\n")
         node.send_signal(signal.SIGHUP)
-        seconds["reload"] = wait_for(lambda: "new: started" in log.read_text())
+        seconds["reload"] = await_line(log, "new: started")
     return {f"{what} ms": taken * 1000 for what, taken in seconds.items()}
 
 

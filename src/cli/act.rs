@@ -4,7 +4,7 @@ use super::args::{Backfill, Global, JobName, OneOrAll};
 use super::look::{POLL_PERIOD, history_table};
 use super::{Done, Failure, print};
 use crate::model::{ALERT_CHANNEL, Outcome};
-use crate::ops::{self, Found, HistoryRow, Operator};
+use crate::ops::{self, Found, HistoryRow, Operator, PastTick};
 use crate::time::Time;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
@@ -44,9 +44,9 @@ pub async fn trigger(global: &Global, job: &JobName, wait: bool) -> Done {
 pub async fn rerun(global: &Global, job: &JobName, tick: &str, wait: bool) -> Done {
     let (operator, jobs) = global.find(job).await?;
     let job = ops::only(&jobs)?;
-    let (is_named, tick) =
-        (!tick.eq_ignore_ascii_case("last"), operator.resolve_tick(job, tick).await?);
-    if operator.has_succeeded(job, tick).await? {
+    let is_named = !tick.eq_ignore_ascii_case("last");
+    let PastTick { tick, has_succeeded } = operator.resolve_tick(job, tick).await?;
+    if has_succeeded {
         // Somebody else may have answered the same alert a minute ago.
         let news = format!("the tick at {tick} has already succeeded");
         if !is_named {
@@ -117,13 +117,9 @@ async fn await_outcomes(
             !row.owed_again && touches(row.tick.into(), row.last_tick.unwrap_or(row.tick).into())
         }));
         next_entry = job.record.history.end;
-        let owed = job.record.owed.iter().chain(job.record.withdrawn.iter().map(|(owed, _)| owed));
-        let running = job.record.lease.iter().map(|held| (held.work.tick, held.work.tick));
-        let pending: Vec<_> = owed
-            .map(|owed| (owed.work.tick, owed.last_tick()))
-            .chain(running)
-            .filter(|&(first, last)| touches(first, last))
-            .collect();
+        let withdrawn = job.record.withdrawn.iter().map(|(owed, _)| (&owed.work, owed.last_tick()));
+        let pending = job.record.pending().chain(withdrawn).map(|(work, last)| (work.tick, last));
+        let pending: Vec<_> = pending.filter(|&(first, last)| touches(first, last)).collect();
         let schedule = job.schedule().ok();
         progress(
             pending

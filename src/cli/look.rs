@@ -187,7 +187,7 @@ async fn choose_attempt(
     options: &Logs,
 ) -> Result<Chosen, Failure> {
     let tick = match &options.tick {
-        Some(text) => Some(operator.resolve_tick(job, text).await?),
+        Some(text) => Some(operator.resolve_tick(job, text).await?.tick),
         None => None,
     };
     let running = job.record.lease.iter().map(|held| Chosen {

@@ -92,10 +92,10 @@ pub fn next(global: &Global, options: &Next) -> Done {
 }
 
 pub fn import(path: &Path, system: bool) -> Done {
-    let mut crontab = std::mem::ManuallyDrop::new(Crontab::default());
+    let mut crontab = Crontab::default();
     crontab.read(path, system)?;
     crontab.warnings.iter().for_each(print::warn);
-    Ok(print::text(&crontab::to_toml(&crontab)?)?)
+    Ok(print::text(&crontab::to_toml(crontab)?)?)
 }
 
 pub fn completions(shell: clap_complete::Shell) -> Done {

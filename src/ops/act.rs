@@ -24,6 +24,12 @@ pub struct Backfill {
     pub outlasts_history: bool,
 }
 
+pub struct PastTick {
+    pub tick: Time,
+    /// Its last entry, if that is still kept, is a success.
+    pub has_succeeded: bool,
+}
+
 impl Operator {
     /// `edit` returns its value and the words for the record of actions.
     async fn act<T>(
@@ -60,58 +66,14 @@ impl Operator {
     }
 
     /// Reads `last`, a time, or a date on which the job has one tick.
-    pub async fn resolve_tick(&self, job: &Found, text: &str) -> Result<Time> {
-        let (schedule, history) = (job.schedule()?, self.history_from(job, 0).await?);
-        if text.eq_ignore_ascii_case("last") {
-            // Not the last entry, which may be a backfill's or a skipped tick's.
-            let tick_of = |row: &HistoryRow| row.last_tick.unwrap_or(row.tick);
-            let last =
-                history.iter().max_by_key(|row| (row.outcome != Outcome::Skipped, tick_of(row)));
-            return last
-                .map(|row| tick_of(row).into())
-                .ok_or_else(|| OpsError::Refused(format!("`{}` has no history yet", job.name())));
-        }
-        let (from, to) = parse_time(text, schedule.zone()).map_err(OpsError::Invalid)?;
-        let in_range = |tick: &Time| (from..=to).contains(tick);
-        let mut ticks: Vec<Time> =
-            schedule.ticks_after(from.just_before()).take_while(in_range).take(2).collect();
-        if ticks.is_empty() {
-            // Triggers, ticks of an earlier schedule and those of a job with `after`.
-            ticks = history
-                .iter()
-                .flat_map(|row| [Some(row.tick), row.last_tick])
-                .flatten()
-                .map(Time::from)
-                .filter(in_range)
-                .collect();
-            ticks.sort();
-            ticks.dedup();
-        }
-        match ticks[..] {
-            [tick] => Ok(tick),
-            [] => {
-                let nearest =
-                    schedule.next_after(to).map(|next| format!("; the next after it is {next}"));
-                Err(OpsError::Invalid(format!(
-                    "`{}` has no tick at {text}{}",
-                    job.name(),
-                    nearest.unwrap_or_default()
-                )))
-            }
-            [first, ..] => Err(OpsError::Invalid(format!(
-                "`{}` has several ticks on {text}; name one, like {first}",
-                job.name()
-            ))),
-        }
-    }
-
-    /// Whether the tick's last entry, if it is still kept, is a success.
-    pub async fn has_succeeded(&self, job: &Found, tick: Time) -> Result<bool> {
+    pub async fn resolve_tick(&self, job: &Found, text: &str) -> Result<PastTick> {
         let history = self.history_from(job, 0).await?;
-        Ok(history
-            .iter()
-            .find(|row| Time::from(row.tick) == tick)
-            .is_some_and(|row| row.outcome == Outcome::Succeeded))
+        let tick = find_tick(job, &history, text)?;
+        let last = history.iter().find(|row| Time::from(row.tick) == tick);
+        Ok(PastTick {
+            tick,
+            has_succeeded: last.is_some_and(|row| row.outcome == Outcome::Succeeded),
+        })
     }
 
     /// Returns the number of the attempt that is now owed.
@@ -264,5 +226,49 @@ fn check_past(job: &Found, schedule: &Schedule, tick: Time) -> Result<()> {
             job.name()
         ))),
         false => Ok(()),
+    }
+}
+
+fn find_tick(job: &Found, history: &[HistoryRow], text: &str) -> Result<Time> {
+    let schedule = job.schedule()?;
+    if text.eq_ignore_ascii_case("last") {
+        // Not the last entry, which may be a backfill's or a skipped tick's.
+        let tick_of = |row: &HistoryRow| row.last_tick.unwrap_or(row.tick);
+        let last = history.iter().max_by_key(|row| (row.outcome != Outcome::Skipped, tick_of(row)));
+        return last
+            .map(|row| tick_of(row).into())
+            .ok_or_else(|| OpsError::Refused(format!("`{}` has no history yet", job.name())));
+    }
+    let (from, to) = parse_time(text, schedule.zone()).map_err(OpsError::Invalid)?;
+    let in_range = |tick: &Time| (from..=to).contains(tick);
+    let mut ticks: Vec<Time> =
+        schedule.ticks_after(from.just_before()).take_while(in_range).take(2).collect();
+    if ticks.is_empty() {
+        // Triggers, ticks of an earlier schedule and those of a job with `after`.
+        ticks = history
+            .iter()
+            .flat_map(|row| [Some(row.tick), row.last_tick])
+            .flatten()
+            .map(Time::from)
+            .filter(in_range)
+            .collect();
+        ticks.sort();
+        ticks.dedup();
+    }
+    match ticks[..] {
+        [tick] => Ok(tick),
+        [] => {
+            let nearest =
+                schedule.next_after(to).map(|next| format!("; the next after it is {next}"));
+            Err(OpsError::Invalid(format!(
+                "`{}` has no tick at {text}{}",
+                job.name(),
+                nearest.unwrap_or_default()
+            )))
+        }
+        [first, ..] => Err(OpsError::Invalid(format!(
+            "`{}` has several ticks on {text}; name one, like {first}",
+            job.name()
+        ))),
     }
 }

@@ -5,6 +5,7 @@ pub mod doctor;
 mod history;
 mod status;
 
+pub use act::PastTick;
 pub use history::HistoryRow;
 pub use status::{JobStatus, NodeStatus, State, Status};
 

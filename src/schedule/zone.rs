@@ -69,6 +69,8 @@ pub fn datetime(civil: i64) -> DateTime {
 /// Civil time is searched one stretch of constant offset at a time, so a wildcard rule skips a
 /// gap and runs in both passes of a fold. A fixed time runs at the gap's end, and in the first pass.
 pub fn first_tick(rule: &Rule, zone: &TimeZone, mut from: i64) -> Option<i64> {
+    // From where the last search began to what it found, so that a far tick is searched for once.
+    let mut searched = None::<std::ops::RangeInclusive<i64>>;
     loop {
         let offset = offset_at(zone, from);
         let mut civil = from + offset;
@@ -78,8 +80,14 @@ pub fn first_tick(rule: &Rule, zone: &TimeZone, mut from: i64) -> Option<i64> {
         {
             civil = transition.at + transition.before;
         }
-        let found = rule.cron.find_next_occurrence(&datetime(civil), true).ok()?;
-        let tick = from.max(Offset::UTC.to_timestamp(found).ok()?.as_second() - offset);
+        let found = match searched.as_ref().filter(|range| range.contains(&civil)) {
+            Some(range) => *range.end(),
+            None => {
+                let found = rule.cron.find_next_occurrence(&datetime(civil), true).ok()?;
+                *searched.insert(civil..=Offset::UTC.to_timestamp(found).ok()?.as_second()).end()
+            }
+        };
+        let tick = from.max(found - offset);
         match next_transition(zone, from) {
             Some(transition) if tick >= transition => from = transition,
             _ => return Some(tick),

@@ -196,7 +196,7 @@ async fn act(State(site): State<Arc<Site>>, Json(order): Json<Order>) -> Answer 
         Action::Rerun { tick: text } => {
             let job = ops::only(&jobs)?;
             operator
-                .rerun(job, *tick.insert(operator.resolve_tick(job, &text).await?), &by)
+                .rerun(job, *tick.insert(operator.resolve_tick(job, &text).await?.tick), &by)
                 .await?;
         }
         Action::Pause { reason } => {

@@ -105,6 +105,7 @@ fn count_fields(line: &str, has_user: bool) -> Result<usize, String> {
                 || (words.len() == 7
                     && !has_user
                     && sixth.len() >= 3
+                    && !sixth.starts_with(['/', '.'])
                     && is_schedule(&["* * * *", sixth])) =>
         {
             return Err(

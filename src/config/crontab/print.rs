@@ -4,6 +4,7 @@ use super::super::value::{Setting, Value};
 use super::super::{Config, ConfigError};
 use super::Crontab;
 use std::fmt::Write;
+use std::mem::ManuallyDrop;
 use toml_writer::{ToTomlKey, ToTomlValue};
 
 const PREAMBLE: &str = r#"# Imported from a crontab. Where solocron differs from cron:
@@ -20,9 +21,11 @@ const PREAMBLE: &str = r#"# Imported from a crontab. Where solocron differs from
 # namespace = "my-app"
 "#;
 
-pub fn to_toml(crontab: &Crontab) -> Result<String, ConfigError> {
-    let jobs = crontab.jobs.iter().map(|(_, job)| job.clone()).collect();
-    Config { jobs, ..Config::default() }.setup()?;
+pub fn to_toml(crontab: Crontab) -> Result<String, ConfigError> {
+    let (comments, jobs): (Vec<_>, _) = crontab.jobs.into_iter().unzip();
+    // Freeing a large list takes a fifth as long as reading it, and the process is about to end.
+    let config = ManuallyDrop::new(Config { jobs, ..Config::default() });
+    let _checked = ManuallyDrop::new(config.setup()?);
     let mut text = String::from(PREAMBLE);
     let write_comments = |text: &mut String, comments: &[String]| {
         text.push('\n');
@@ -31,7 +34,7 @@ pub fn to_toml(crontab: &Crontab) -> Result<String, ConfigError> {
                 writeln!(text, "{}", comment.replace(|c: char| c.is_control() && c != '\t', " "));
         }
     };
-    for (comments, job) in &crontab.jobs {
+    for (comments, job) in comments.iter().zip(&config.jobs) {
         write_comments(&mut text, comments);
         text.push_str("[[job]]\n");
         job.settings.0.iter().for_each(|setting| text.extend([pair(setting), "\n".into()]));
