@@ -1,11 +1,25 @@
-//! For the benchmark: `TASKS` tasks take and release locks of their own for three seconds, on the
-//! Redis at `PORT`. Prints the pairs a second.
+//! For the benchmark: `TASKS` tasks on `THREADS` threads take and release locks of their own for
+//! three seconds, on the Redis at `PORT`. Prints the pairs a second.
 
 use solocron::{LockError, Locks};
 use std::time::{Duration, Instant};
+use tokio::runtime::Builder;
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
+type Error = Box<dyn std::error::Error>;
+
+fn main() -> Result<(), Error> {
+    let mut runtime = match std::env::var("THREADS")?.parse()? {
+        1 => Builder::new_current_thread(),
+        threads => {
+            let mut runtime = Builder::new_multi_thread();
+            runtime.worker_threads(threads);
+            runtime
+        }
+    };
+    runtime.enable_all().build()?.block_on(measure())
+}
+
+async fn measure() -> Result<(), Error> {
     let locks = Locks::open(&format!("redis://127.0.0.1:{}", std::env::var("PORT")?), "locks")?;
     // A new Redis is waited out for one lease, which is not what is being timed.
     locks.lock("first").acquire().await?.release().await;

@@ -75,25 +75,27 @@ pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) -> io::Result<()> {
     let header = Some(header.iter().map(|title| (STRONG, title.to_string())).collect::<Vec<_>>())
         .filter(|row| !row.is_empty());
-    let rows: Vec<Vec<Cell>> = header.into_iter().chain(rows).collect();
+    let measure = |(style, text): Cell| {
+        let text = if let Cow::Owned(escaped) = harmless(&text) { escaped } else { text };
+        (style, if text.is_ascii() { text.len() } else { text.width() }, text)
+    };
+    let rows: Vec<Vec<_>> =
+        header.into_iter().chain(rows).map(|row| row.into_iter().map(measure).collect()).collect();
     let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
     for row in &rows {
-        widths
-            .iter_mut()
-            .zip(row)
-            .for_each(|(width, (_, text))| *width = harmless(text).width().max(*width));
+        widths.iter_mut().zip(row).for_each(|(most, (_, width, _))| *most = *width.max(most));
     }
     let has_colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     for row in &rows {
         let mut gap = 0;
-        for ((style, text), width) in row.iter().zip(&widths) {
-            let (text, style) = (harmless(text), if has_colour { *style } else { PLAIN });
+        for ((style, width, text), most) in row.iter().zip(&widths) {
+            let style = if has_colour { *style } else { PLAIN };
             if !text.is_empty() {
                 write!(out, "{:gap$}{style}{text}{style:#}", "")?;
                 gap = 0;
             }
-            gap += width + 2 - text.width();
+            gap += most + 2 - width;
         }
         writeln!(out)?;
     }

@@ -142,10 +142,11 @@ impl Lease {
     /// Stores `free`, which must compare the owner id. `None` if it has to be tried again.
     pub async fn try_release(
         &mut self,
+        now: Moment,
         free: impl FnMut(&mut [Draft], &Sense) -> Settled,
     ) -> Option<Settled> {
         let host = &self.session.host;
-        let deadline = host.now() + claim_patience(self.length) / 2;
+        let deadline = now + claim_patience(self.length) / 2;
         match self.session.update(Lane::Finish, &mut self.records, deadline, free).await {
             Ok((Settled::NotOwner, receipt)) if receipt.sent < self.claim_void_at => None,
             // While the lease was trusted, only an earlier try can have freed it.
@@ -179,7 +180,7 @@ impl Lease {
         let tries = async {
             loop {
                 let now = host.now();
-                if let Some(settled) = self.try_release(&mut free).await {
+                if let Some(settled) = self.try_release(now, &mut free).await {
                     return settled;
                 }
                 if now > expired_at {

@@ -67,10 +67,29 @@ impl Known {
         if !self.exists() {
             return Ok(Record::default());
         }
-        let mut record: Record = model::decode(&self.record)
-            .ok_or_else(|| StoreError::Unreadable(self.key.to_string()))?;
+        let record = match self.is_lock() {
+            true => model::decode(&self.record).map(|(lease, waiters)| Record {
+                lease,
+                waiters,
+                ..Record::default()
+            }),
+            false => model::decode(&self.record),
+        };
+        let mut record = record.ok_or_else(|| StoreError::Unreadable(self.key.to_string()))?;
         record.token = self.token;
         Ok(record)
+    }
+
+    fn is_lock(&self) -> bool {
+        self.key.starts_with(key::LOCK)
+    }
+
+    /// Of a lock, only what a lock uses is stored.
+    fn encode(&self, header: &[u8], record: &Record) -> Vec<u8> {
+        match self.is_lock() {
+            true => model::encode_after(header, &(&record.lease, &record.waiters)),
+            false => model::encode_after(header, record),
+        }
     }
 
     pub fn draft(&self) -> Result<Draft, StoreError> {
@@ -93,15 +112,16 @@ impl Known {
         let &Draft { ref record, ref entries, ref outputs, announce, grants, news: _ } = draft;
         let mut change = self.check();
         // A free lock needs no record, and an empty record is none.
-        let is_lock = self.key.starts_with(key::LOCK);
-        let is_free_lock = is_lock && record.lease.is_none() && record.waiters.is_empty();
-        if is_free_lock || (!is_lock && record.schedule.is_empty() && *record == Record::default())
-        {
+        let is_empty = match self.is_lock() {
+            true => record.lease.is_none() && record.waiters.is_empty(),
+            false => record.schedule.is_empty() && *record == Record::default(),
+        };
+        if is_empty {
             change.write = if self.version == 0 { Write::Nothing } else { Write::Delete };
-            change.announce = !is_lock;
+            change.announce = !self.is_lock();
         } else {
             let header = header(if grants { JUST_GRANTED } else { self.token }, self.edits + 1);
-            let body = model::encode_after(&header, record);
+            let body = self.encode(&header, record);
             if body[HEADER..] != self.record {
                 (change.write, change.announce, change.confirm) =
                     (Write::Put(body.into()), announce, grants);
@@ -152,7 +172,7 @@ impl Known {
             self.written = self.written.max(mine.written);
         }
         self.restoring = is_ahead || merged != stored;
-        self.record = model::encode(&merged).into();
+        self.record = self.encode(&[], &merged).into();
     }
 
     fn adopt(&mut self, row: Option<Row>) {

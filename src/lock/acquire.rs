@@ -71,7 +71,7 @@ pub async fn acquire(client: Arc<Client>, wanted: Wanted) -> Result<Arc<Hold>, L
     };
     // The first try mostly succeeds, and is quicker in the caller's own task.
     let first = async move {
-        match acquisition.try_once().await {
+        match acquisition.try_once(asked_at).await {
             Ok(lease) => Ok(acquisition.conclude(Ok(lease))),
             Err(setback) => Err(Box::new((acquisition, setback))),
         }
@@ -104,7 +104,7 @@ impl Acquisition {
                 () = host.sleep_until(next_try) => {}
                 () = answer.closed() => return self.leave_line().await,
             }
-            match self.try_once().await {
+            match self.try_once(host.now()).await {
                 Ok(lease) => break Ok(lease),
                 Err(next) => setback = next,
             }
@@ -138,15 +138,17 @@ impl Acquisition {
             Err(_) => counter!("solocron_lock_acquisitions_total", "result" => "unknown"),
         };
         count.increment(1);
-        histogram!("solocron_lock_wait_seconds").record(session.host.now().since(self.asked_at));
+        let now = session.host.now();
+        histogram!("solocron_lock_wait_seconds").record(now.since(self.asked_at));
         self.sweep_if_due();
-        result.map(|lease| Hold::new(&self.client, self.wanted.names, lease, self.wanted.max_hold))
+        result.map(|lease| {
+            Hold::new(&self.client, self.wanted.names, lease, now, self.wanted.max_hold)
+        })
     }
 
-    async fn try_once(&mut self) -> Result<Lease, Setback> {
+    async fn try_once(&mut self, now: Moment) -> Result<Lease, Setback> {
         let (session, length) = (self.client.session.clone(), self.wanted.lease);
-        let (owner, deadline) =
-            (session.host.new_id(), session.host.now() + claim_patience(length));
+        let (owner, deadline) = (session.host.new_id(), now + claim_patience(length));
         let mut records = std::mem::take(&mut self.records);
         let result = session
             .update(Lane::Claim, &mut records, deadline, |drafts, sense| {

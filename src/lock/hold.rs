@@ -52,10 +52,11 @@ impl Hold {
         client: &Arc<Client>,
         names: Vec<String>,
         lease: Lease,
+        since: Moment,
         max_hold: Duration,
     ) -> Arc<Hold> {
         let (host, token) = (&client.session.host, lease.token);
-        let since = host.now();
+
         let ends_at = since + max_hold;
         let trust = Arc::new(Trust {
             session: client.session.clone(),
@@ -166,7 +167,7 @@ impl Trust {
     async fn release_young(self: Arc<Self>, mut lease: Lease) -> Release {
         let (owner, now) = (lease.owner, self.session.host.now());
         if now < lease.trusted_until
-            && let Some(settled) = lease.try_release(|drafts, _| free(drafts, owner)).await
+            && let Some(settled) = lease.try_release(now, |drafts, _| free(drafts, owner)).await
         {
             return self.count(now, Some(settled));
         }

@@ -53,6 +53,24 @@ impl Schedule {
     pub fn new(
         expressions: &[impl AsRef<str>],
         zone: TimeZone,
+        skip_dates: Vec<Date>,
+    ) -> Result<Schedule, String> {
+        let schedule = Schedule::parse(expressions, zone, skip_dates)?;
+        if let Kind::Calendar(rules) = &schedule.kind
+            && let Some(index) =
+                rules.iter().position(|rule| zone::first_tick(rule, &TimeZone::UTC, 0).is_none())
+        {
+            return Err(format!(
+                "`{}` can never fire: no such date exists; `L` as the day of month means the last day",
+                expressions[index].as_ref().trim()
+            ));
+        }
+        Ok(schedule)
+    }
+
+    fn parse(
+        expressions: &[impl AsRef<str>],
+        zone: TimeZone,
         mut skip_dates: Vec<Date>,
     ) -> Result<Schedule, String> {
         if expressions.is_empty() || expressions.len() > MOST_EXPRESSIONS {
@@ -64,16 +82,7 @@ impl Schedule {
         let mut kind = Kind::Calendar(Vec::new());
         for expression in expressions.iter().map(AsRef::as_ref) {
             match (dialect::parse(expression)?, &mut kind) {
-                (Expression::Calendar(rule), Kind::Calendar(rules)) => {
-                    if zone::first_tick(&rule, &TimeZone::UTC, 0).is_none() {
-                        return Err(format!(
-                            "`{}` can never fire: no such date exists; `L` as the day of month \
-                             means the last day",
-                            expression.trim()
-                        ));
-                    }
-                    rules.push(*rule);
-                }
+                (Expression::Calendar(rule), Kind::Calendar(rules)) => rules.push(*rule),
                 (Expression::Every(period), _) if expressions.len() == 1 => {
                     kind = Kind::Every(period.as_secs() as i64);
                 }
@@ -112,7 +121,7 @@ impl Schedule {
             return Ok(Schedule::assemble(Kind::Passive, zone, Vec::new(), text.into()));
         }
         let dates: Result<Vec<Date>, _> = parts.map(str::parse).collect();
-        Schedule::new(&expressions, zone, dates.map_err(|error| error.to_string())?)
+        Schedule::parse(&expressions, zone, dates.map_err(|error| error.to_string())?)
     }
 
     /// The whole schedule in one line. Records keep it, so that any node can account for ticks
