@@ -31,13 +31,13 @@ enum State {
 
 /// Work that is still to be spawned. Its task is made on the thread that will run and free it.
 pub struct Launch {
-    leash: Report,
+    leash: EndOnDrop,
     grant: Grant,
     start_by: Moment,
 }
 
 /// Reports for a task that is dropped before it has.
-struct Report(Arc<Leash>);
+struct EndOnDrop(Arc<Leash>);
 
 /// The work runs on `host` once its [`Launch`] is given to [`spawn_all`].
 pub fn prepare(host: &Arc<dyn Host>, grant: Grant, limits: Limits) -> (Arc<Leash>, Launch) {
@@ -49,7 +49,7 @@ pub fn prepare(host: &Arc<dyn Host>, grant: Grant, limits: Limits) -> (Arc<Leash
         state: Mutex::new(State::Unstarted),
         output: matches!(grant.job.action, Action::Http(_)).then(SharedOutput::default),
     });
-    (leash.clone(), Launch { leash: Report(leash), grant, start_by: limits.start_by })
+    (leash.clone(), Launch { leash: EndOnDrop(leash), grant, start_by: limits.start_by })
 }
 
 /// Wakes the runtime's thread once, rather than for each task.
@@ -90,11 +90,13 @@ impl Launch {
                 _ => Exit::NotStarted,
             }
         };
-        leash.end(leash.run(std::pin::pin!(work), &cancellation).await);
+        // The work is dropped with this statement: its destructors are part of the attempt.
+        let exit = leash.run(std::pin::pin!(work), &cancellation).await;
+        leash.end(exit);
     }
 }
 
-impl Drop for Report {
+impl Drop for EndOnDrop {
     fn drop(&mut self) {
         let exit = match *self.0.state.lock().unwrap() {
             State::Unstarted => Exit::NotStarted,

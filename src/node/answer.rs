@@ -26,7 +26,7 @@ impl Scheduler {
     pub(super) fn answered(&mut self, mut batch: Batch, answer: Answer) {
         let sense = self.shared.parts.session.sense();
         if batch.is_prepared {
-            self.burst.answered(&sense);
+            self.burst.answered(sense.moment);
         }
         let Ok((receipt, reply)) = &answer else { return self.settle(batch, answer) };
         let mut refused = reply.conflicts.iter().map(|(index, _)| *index).peekable();
@@ -158,7 +158,7 @@ impl Scheduler {
             self.slots.enqueue(id);
         }
         self.holders += 1;
-        self.shared.settling.fetch_add(1, Ordering::Relaxed);
+        self.shared.busy_attempts.fetch_add(1, Ordering::Relaxed);
         self.shared.spawn(attempt.attend(started, nudge).map(move |known| Event::Released {
             id,
             known,

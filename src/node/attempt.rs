@@ -81,7 +81,7 @@ impl Attempt {
     /// Sees the attempt through, or gives its tick back. Returns the job's record as it left it.
     /// `nudge` makes it read the record, which may ask it to cancel.
     pub async fn attend(mut self, started: Option<Started>, nudge: Arc<Notify>) -> Known {
-        self.shared.settling.fetch_sub(1, Ordering::Relaxed);
+        self.shared.busy_attempts.fetch_sub(1, Ordering::Relaxed);
         let ran = match started {
             Some(started) => self.run(started, &nudge).await,
             None => false,
@@ -126,9 +126,9 @@ impl Attempt {
         drop(started);
         let output = output.filter(|output| output.size() > 0).map(|output| model::encode(&output));
         super::spawns::await_company(&self.shared).await;
-        self.shared.settling.fetch_add(1, Ordering::Relaxed);
+        self.shared.busy_attempts.fetch_add(1, Ordering::Relaxed);
         Box::pin(self.finish(ending, output)).await;
-        self.shared.settling.fetch_sub(1, Ordering::Relaxed);
+        self.shared.busy_attempts.fetch_sub(1, Ordering::Relaxed);
         true
     }
 

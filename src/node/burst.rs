@@ -21,8 +21,8 @@ const CLAIM_COST: Duration = Duration::from_micros(12);
 const SHORTEST_LEAD: Duration = Duration::from_millis(4);
 /// Building starts no sooner, so that little can change meanwhile.
 const LONGEST_LEAD: Duration = Duration::from_millis(500);
-/// No more answers are settled while this many attempts are at it, which bounds memory.
-const MOST_SETTLING: usize = BATCH;
+/// No more answers are settled while this many attempts are busy, which bounds memory.
+const MOST_BUSY: usize = BATCH;
 /// Claims that were not prepared are late already, so few of them may wait to be settled.
 const MOST_UNPREPARED: usize = 8;
 /// Up to this many claims are no burst.
@@ -39,6 +39,7 @@ pub struct Burst {
     unanswered: usize,
     /// Many of those are due.
     is_crowded: bool,
+    first_answer: Option<Moment>,
     /// Until then the cluster is busy with claims.
     until: Moment,
     /// Answers whose work has been started.
@@ -57,12 +58,14 @@ fn can_prepare(slot: &Slot) -> bool {
 }
 
 impl Burst {
-    /// A slow store may have served this node first, and then others need as long again.
-    pub(super) fn answered(&mut self, sense: &Sense) {
+    /// A slow store may have served this node first, and then others need as long again. The time
+    /// until the first answer is left out, since a store that is only far away is not busy.
+    pub(super) fn answered(&mut self, now: Moment) {
         self.unanswered -= 1;
         if self.is_crowded {
-            self.until =
-                self.until.max(sense.moment + LONGEST_LEAD.min(sense.now.since(self.tick) * 2));
+            let busy_for = now.since(*self.first_answer.get_or_insert(now));
+            self.until = self.until.max(now + LONGEST_LEAD.min(busy_for * 2));
+            self.first_answer.take_if(|_| self.unanswered == 0);
             self.is_crowded = self.unanswered > 0;
         }
     }
@@ -191,7 +194,7 @@ impl Scheduler {
     }
 
     fn has_room_to_settle(&self) -> bool {
-        self.shared.settling.load(Ordering::Relaxed) < MOST_SETTLING
+        self.shared.busy_attempts.load(Ordering::Relaxed) < MOST_BUSY
     }
 
     fn settle_at(&self) -> Moment {

@@ -35,7 +35,7 @@ pub enum Claim {
     #[default]
     None,
     Made(Work),
-    /// Without the work, the tick is to be given back.
+    /// With the work, if it was started. Otherwise the tick is given back.
     Granted(Option<Started>),
 }
 

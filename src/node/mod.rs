@@ -54,7 +54,7 @@ struct Shared {
     /// The epoch that has been opened for claims.
     opened: AtomicI64,
     /// How many attempts' tasks have yet to run, or are storing an outcome.
-    settling: AtomicUsize,
+    busy_attempts: AtomicUsize,
     draining: CancellationToken,
     aborting: CancellationToken,
     /// Pings on their way, which a drain gives a little time.
@@ -76,7 +76,7 @@ pub fn new(
         became_ready: CancellationToken::new(),
         can_claim: AtomicBool::new(false),
         opened: AtomicI64::new(0),
-        settling: AtomicUsize::new(0),
+        busy_attempts: AtomicUsize::new(0),
         draining: CancellationToken::new(),
         aborting: CancellationToken::new(),
         errands: TaskTracker::new(),

@@ -204,15 +204,15 @@ impl Scheduler {
             self.slots.due = due;
             batch.into_iter().for_each(|batch| self.send(batch));
         }
-        let is_settled = self.slots.due.is_empty() && !self.has_claims();
-        if is_settled && self.pulse.in_contact && self.membership.me.reported != sense.epoch.id {
+        let is_idle = self.slots.due.is_empty() && !self.has_claims();
+        if is_idle && self.pulse.in_contact && self.membership.me.reported != sense.epoch.id {
             let carried = self.slots.all.iter().filter(|slot| slot.job.is_some());
             if carried.map(|slot| &slot.known).all(|known| known.is_reconciled(sense.epoch.id)) {
                 self.membership.me.reported = sense.epoch.id;
             }
         }
         let can_claim = standing.is_some() && self.pulse.in_contact;
-        if can_claim && is_settled && !self.shared.became_ready.is_cancelled() {
+        if can_claim && is_idle && !self.shared.became_ready.is_cancelled() {
             tracing::info!(jobs = self.workload.jobs.len(), "ready");
             self.shared.became_ready.cancel();
             self.membership.me.is_ready = true;

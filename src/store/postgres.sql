@@ -36,6 +36,7 @@ DECLARE
     locations tid[];
     failed int[] := '{}';
     changed bigint := 0;
+    moved bigint;
 BEGIN
     IF stored_format > format THEN
         RAISE EXCEPTION USING ERRCODE = 'SC001', MESSAGE = stored_format::text;
@@ -79,7 +80,7 @@ BEGIN
     END IF;
 
     IF accepted AND writing THEN
-        -- No row has moved since it was checked: every writer holds the namespace's lock.
+        -- A row is still where the check found it, since every node's write takes the namespace's lock.
         WITH change AS (
             SELECT * FROM unnest(keys, writes, groups, bodies, locations) AS c (key, write, grp, body, location)
             WHERE write > 0 AND grp <> ALL (failed)
@@ -94,7 +95,7 @@ BEGIN
             UPDATE solocron_records AS r
             SET version = next_stamp, announced = CASE WHEN write = 3 THEN next_stamp ELSE r.announced END,
                 body = change.body
-            FROM change WHERE write <> 2 AND r.ctid = location
+            FROM change WHERE write <> 2 AND r.ctid = location RETURNING 1
         ), deleted AS (
             DELETE FROM solocron_records
             WHERE namespace = ns AND key = ANY (ARRAY(SELECT key FROM change WHERE write = 2))
@@ -105,7 +106,12 @@ BEGIN
             DELETE FROM solocron_notes
             WHERE namespace = ns AND key = ANY (ARRAY(SELECT key FROM note WHERE body = ''))
         )
-        SELECT (SELECT count(*) FROM change) + (SELECT count(*) FROM note) INTO changed;
+        SELECT (SELECT count(*) FROM change) + (SELECT count(*) FROM note),
+            (SELECT count(location) FROM change WHERE write <> 2) - (SELECT count(*) FROM rewritten)
+        INTO changed, moved;
+        IF moved > 0 THEN
+            RAISE EXCEPTION 'something other than solocron changed one of its records';
+        END IF;
         IF changed > 0 THEN
             UPDATE solocron_namespaces SET stamp = next_stamp WHERE namespace = ns RETURNING * INTO meta;
         END IF;

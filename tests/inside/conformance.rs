@@ -106,6 +106,25 @@ async fn a_write_needs_the_current_version(url: &str) {
     assert!(client.keys().await.is_empty());
 }
 
+async fn a_rewritten_record_is_read_whole_and_deleted_whole(url: &str) {
+    let client = Client::new(url, "rewrites").await;
+    let mut version = 0;
+    for body in [&b"first"[..], b"second, and longer", b"", b"last"] {
+        version = client.send(vec![put("a", version, body)]).await.stamp;
+        assert_eq!(
+            client.send(vec![put("a", 1, b"stale")]).await.conflicts,
+            [(0, Some(row(version, body)))]
+        );
+        assert_eq!(
+            client.look(Look::RecordsStartingWith(String::new())).await,
+            [("a".into(), row(version, body))]
+        );
+    }
+    client.send(vec![Change { write: Write::Delete, ..put("a", version, b"") }]).await;
+    let anew = client.send(vec![put("a", 0, b"")]).await.stamp;
+    assert_eq!(client.look(Look::Records(vec!["a".into()])).await, [("a".into(), row(anew, b""))]);
+}
+
 async fn linked_changes_and_their_notes_are_made_together_or_not_at_all(url: &str) {
     let client = Client::new(url, "groups").await;
     let noted = |key: &str, expect, linked| Change {
@@ -305,6 +324,7 @@ async fn conforms(url: &str, raise_format: impl FnOnce()) {
     looking_at_an_unused_store_finds_nothing(url).await;
     of_many_racers_one_wins(url).await;
     a_write_needs_the_current_version(url).await;
+    a_rewritten_record_is_read_whole_and_deleted_whole(url).await;
     linked_changes_and_their_notes_are_made_together_or_not_at_all(url).await;
     a_request_outside_its_window_or_epoch_is_void(url).await;
     a_store_that_is_behind_a_client_begins_an_epoch_above_it(url).await;

@@ -203,3 +203,30 @@ fn a_log_that_is_read_gets_every_line() {
     node.stop();
     assert_eq!(node.log().matches("| a: ").count(), 50_000);
 }
+
+#[test]
+fn no_report_is_lost_while_a_frozen_node_leaves_descriptors_unread() {
+    let jobs = (0..100).map(|number| {
+        job(&format!("j{number}"), "@every 4s", "echo $SOLOCRON_JOB", "lease = '30s'")
+    });
+    let rig = Rig::embedded(&jobs.collect::<String>());
+    // Root is exempt from the limit on unread descriptors.
+    let as_others = "setpriv --bounding-set -sys_resource,-sys_admin";
+    let prefix = if rustix::process::geteuid().is_root() { as_others } else { "" };
+    let line = format!("ulimit -Sn 64; exec {prefix} \"$0\" run");
+    let mut shell = Command::new("sh");
+    let mut node =
+        rig.spawn("0", shell.args(["-c", &line, SOLOCRON]).current_dir(rig.folder.path())).ready();
+    let guardian = Pid::from_raw(node.children()[0]).unwrap();
+    kill_process(guardian, Signal::STOP).unwrap();
+    until("the orders", || node.log().matches(": started").count() >= 100);
+    node.signal(Signal::STOP);
+    kill_process(guardian, Signal::CONT).unwrap();
+    pause(1_000);
+    node.signal(Signal::CONT);
+    for number in 0..100 {
+        node.await_log(&format!("| j{number}: j{number}\n"));
+        node.await_log(&format!(" j{number}: succeeded"));
+    }
+    node.stop();
+}

@@ -335,3 +335,38 @@ fn the_reply_to_one_claim_never_passes_for_that_to_another() {
         names.iter().for_each(|name| rig.assert_every_second_ran_once(name));
     }
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_killed_handler_has_been_dropped_before_its_retry_starts() {
+    struct Rollback(tokio::sync::mpsc::UnboundedSender<&'static str>);
+    impl Drop for Rollback {
+        fn drop(&mut self) {
+            tokio::task::block_in_place(|| pause(500));
+            let _ = self.0.send("dropped");
+        }
+    }
+    let (steps, mut seen) = tokio::sync::mpsc::unbounded_channel();
+    let job = solocron::Job::new("stuck", "@every 1s")
+        .timeout(Duration::from_millis(200))
+        .kill_after(Duration::ZERO)
+        .retries(1)
+        .backoff(Duration::ZERO)
+        .run(move |_| {
+            let _ = steps.send("started");
+            let rollback = Rollback(steps.clone());
+            async move {
+                let _rollback = rollback;
+                std::future::pending().await
+            }
+        });
+    let folder = crate::support::folder();
+    let config = solocron::Config::new(&format!("sqlite:{}/jobs.db", folder.path().display()));
+    let node = solocron::Node::start(config.job(job)).unwrap();
+    for expected in ["started", "dropped", "started"] {
+        assert_eq!(
+            tokio::time::timeout(Duration::from_secs(30), seen.recv()).await,
+            Ok(Some(expected))
+        );
+    }
+    node.shutdown().await.unwrap();
+}

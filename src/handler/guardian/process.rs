@@ -7,6 +7,7 @@ use super::{NAME, spawn};
 use crate::handler::Limits;
 use crate::os;
 use crate::time::Moment;
+use rustix::io::Errno;
 use rustix::process::{Signal, WaitOptions, wait};
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -27,6 +28,8 @@ const ORPHAN_GRACE: Duration = Duration::from_millis(250);
 /// With more commands waiting, reports are gathered: waking the node for each costs a tenth of a spawn.
 const BUSY: usize = 8;
 const BUSY_PAUSE: Duration = Duration::from_millis(15);
+/// Output that cannot be handed to the node for this long is closed.
+const PIPE_PATIENCE: Duration = Duration::from_secs(5);
 /// Clears the guardian's own mark. Attempts' marks are higher.
 const NO_MARK: Mark = u32::MAX as Mark;
 
@@ -133,7 +136,7 @@ impl Shared {
         while let Ok(first) = unsent.recv() {
             let ready = std::iter::once(first).chain(unsent.try_iter()).take(wire::MOST_REPORTS);
             let (reports, pipes): (Vec<_>, Vec<_>) = ready.unzip();
-            let _ = wire::send(socket, &reports, &pipes.into_iter().flatten().collect::<Vec<_>>());
+            deliver(socket, &reports, pipes.into_iter().flatten().collect());
             if reports.len() < wire::MOST_REPORTS && self.unspawned.load(Ordering::Relaxed) > BUSY {
                 thread::sleep(BUSY_PAUSE);
             }
@@ -252,6 +255,21 @@ impl Shared {
         }
         // SAFETY: it only ends the process. `exit` would run destructors of a program that never began.
         unsafe { libc::_exit(0) }
+    }
+}
+
+/// Linux refuses descriptors while too many of the user's are unread, as when the node is frozen.
+/// The reports must arrive all the same, or their attempts would never end.
+fn deliver(socket: &UnixStream, reports: &[Report], mut pipes: Vec<OwnedFd>) {
+    let gives_up_at = os::uptime() + PIPE_PATIENCE;
+    while wire::send(socket, &reports, &pipes)
+        .is_err_and(|error| Errno::from_io_error(&error) != Some(Errno::PIPE))
+        && !pipes.is_empty()
+    {
+        thread::sleep(POLL);
+        if os::uptime() > gives_up_at {
+            pipes.clear();
+        }
     }
 }
 

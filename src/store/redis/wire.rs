@@ -85,6 +85,7 @@ pub fn read_records<'a>(hash: &str, keys: impl Iterator<Item = &'a Key>) -> Cmd 
     command
 }
 
+/// Joins versions and bodies, as `with_body` does in the script.
 pub fn rows(value: Value) -> Option<impl Iterator<Item = Option<Row>>> {
     Some(pairs(value)?.map(|(record, body)| {
         let row = row(bytes(record)?)?;

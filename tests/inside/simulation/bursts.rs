@@ -41,6 +41,10 @@ fn whatever_happens_just_before_the_tick_no_job_is_early_doubled_or_lost() {
             assert!(violations.is_empty(), "{fault}: {:?}", violations[0]);
             let earliest = tick - world.store.lock().unwrap().clock_error;
             assert!(ledger.iter().all(|event| event.at >= earliest), "{fault}");
+            if ["none", "crash", "drain"].contains(&fault) {
+                let starts = ledger.iter().filter(|event| event.step == Step::Start);
+                assert!(starts.map(|event| event.at).max() < Some(tick + 100_000), "{fault}");
+            }
             let successes = ledger.iter().filter(|event| event.step == Step::Succeed).count();
             assert_eq!(successes, JOBS - usize::from(fault == "pause"), "{fault}");
         });
