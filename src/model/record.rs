@@ -1,6 +1,7 @@
 //! The one record of a job or lock, which outlives its leases.
 //!
-//! Field order is the stored format: any change here needs a new [`super::FORMAT`].
+//! Field order is the stored format: any change here needs a new [`super::FORMAT`]. Of a lock, only
+//! `lease` and `waiters` are stored.
 
 use super::{Cohort, Entry, Outcome, Stamp};
 use crate::time::Time;

@@ -1,7 +1,7 @@
 //! Acting on the store's answer to a claim, which has three results. *Granted* starts an attempt.
 //! *Refused* teaches the node the record. *Unknown* starts nothing and gives the tick back.
 //!
-//! Granted work is started first. All else is *settled* afterwards, which in a burst can wait.
+//! Granted work is started first. All else is *settled* afterwards, which in a rush can wait.
 
 use super::attempt::{Attempt, Started};
 use super::claim::{Asked, Batch, Claim, FAILURE_PAUSE, WithLocks, takes_room};
@@ -26,7 +26,7 @@ impl Scheduler {
     pub(super) fn answered(&mut self, mut batch: Batch, answer: Answer) {
         let sense = self.shared.parts.session.sense();
         if batch.is_prepared {
-            self.burst.answered(sense.moment);
+            self.rush.answered(sense.moment);
         }
         let Ok((receipt, reply)) = &answer else { return self.settle(batch, answer) };
         let mut refused = reply.conflicts.iter().map(|(index, _)| *index).peekable();
@@ -49,7 +49,7 @@ impl Scheduler {
             settle_by = settle_by.min(needs_attention_at);
         }
         spawn_all(&self.shared.parts.handler_host, launches);
-        self.settle_after_burst(batch, answer, settle_by, &sense);
+        self.settle_after_rush(batch, answer, settle_by, sense.moment);
     }
 
     /// Its lease is still without the record.

@@ -10,6 +10,7 @@ mod claim;
 mod membership;
 mod relay;
 mod report;
+mod rush;
 mod scheduler;
 mod slots;
 mod spawns;

@@ -5,6 +5,7 @@ use super::answer::Answer;
 use super::burst::Burst;
 use super::claim::{Batch, WithLocks};
 use super::membership::{Membership, Standing};
+use super::rush::Rush;
 use super::slots::{SlotId, Slots};
 use super::spawns::Spawns;
 use super::{Shared, Workload, relay};
@@ -55,6 +56,7 @@ pub struct Scheduler {
     pub(super) membership: Membership,
     pub(super) slots: Slots,
     pub(super) burst: Burst,
+    pub(super) rush: Rush,
     /// Jobs that wait for this node to be allowed to claim.
     pub(super) parked: BTreeSet<SlotId>,
     /// Jobs that wait for room under `max_concurrent`.
@@ -99,6 +101,7 @@ impl Scheduler {
             membership: Membership::new(me),
             slots: Slots::default(),
             burst: Burst::default(),
+            rush: Rush::default(),
             parked: BTreeSet::new(),
             starved: VecDeque::new(),
             unrelayed: BTreeSet::new(),
@@ -135,6 +138,7 @@ impl Scheduler {
             let tick_at = session.when(self.slots.next_timer().min(self.next_prepared()));
             let wake_at = self
                 .burst_wake()
+                .min(self.rush_wake())
                 .min(self.spawns.wake_at(&self.shared))
                 .min(self.pulse.next_at)
                 .min(self.leaves_by);
@@ -167,12 +171,12 @@ impl Scheduler {
     }
 
     fn can_look(&self) -> bool {
-        self.can_send() && !self.slots.due.is_empty() && !self.burst.is_clogged()
+        self.can_send() && !self.slots.due.is_empty() && !self.rush.is_clogged()
     }
 
     /// Whether any request is unanswered, or its answer unsettled.
     fn has_claims(&self) -> bool {
-        self.requests + self.lock_requests > 0 || !self.burst.is_settled()
+        self.requests + self.lock_requests > 0 || !self.rush.is_settled()
     }
 
     /// Does what is due, and says whether the node has finished.
@@ -191,12 +195,17 @@ impl Scheduler {
         }
         let waiting = self.slots.due.len();
         self.slots.fire_timers(sense.now);
-        self.expect_claims(self.slots.due.len() - waiting, sense.moment);
+        self.rush.expect_claims(
+            self.slots.due.len() - waiting,
+            self.planned_for.claimers.len(),
+            sense.moment,
+        );
         let standing = self.membership.standing(sense).cloned();
         if let Some(standing) = &standing {
             self.stand(standing);
         }
         self.ride_burst(sense);
+        self.catch_up_with_rush(sense.moment);
         self.spawns.admit(&self.shared, &mut self.slots);
         if self.can_look() {
             let mut due = std::mem::take(&mut self.slots.due);

@@ -208,6 +208,13 @@ impl Slots {
         fired
     }
 
+    pub fn take_second_looks(&mut self) {
+        for id in std::mem::take(&mut self.second_looks) {
+            self.all[id].fresh = false;
+            self.enqueue(id);
+        }
+    }
+
     pub fn fire_timers(&mut self, now: Time) {
         while let Some((at, ids)) = self
             .timers
