@@ -80,12 +80,13 @@ def long_holds() -> Figures:
         return {"not succeeded": 10_000 - good, "MB a node": cluster.peak_megabytes()}
 
 
-def lock_pairs(redis: Redis, peer: str, tasks: int) -> Figures:
+def lock_pairs(redis: Redis, peer: str) -> Figures:
+    """Two threads are what `#[tokio::main]` gives on two cores."""
     program = RELEASE / "examples/bench_locks" if peer == "solocron" else PEERS / peer
 
-    def rate(threads: int) -> float:
+    def rate(tasks: int, threads: int) -> float:
         env = environment({"PORT": redis.port, "TASKS": tasks, "THREADS": threads})
         return float(subprocess.check_output([program], env=env))
 
-    # solocron's tasks run on one thread. The peer gets whichever of one and two is faster.
-    return {"pairs a second": rate(1) if peer == "solocron" else max(rate(1), rate(2))}
+    loads = [(1000, 2), (1000, 1), (1, 2)]
+    return {f"{tasks} tasks, {threads} threads": rate(tasks, threads) for tasks, threads in loads}
