@@ -47,7 +47,7 @@ struct Run {
     snapshots: Vec<Snapshot>,
     /// The store's data and its clock fail apart, and at least this far apart.
     store_calm_until: f64,
-    /// The node that is to see a wipe through, and until when it is left alone.
+    /// The node that is to see a loss of data through, and until when it is left alone.
     spared: (usize, f64),
     story: Vec<String>,
 }
@@ -148,7 +148,12 @@ impl Run {
             self.troubled_until[index] < now && !node.machine.is_dead() && node.control.can_claim()
         });
         // Nor can anybody know what a node did that no survivor has seen.
-        let may_be_unseen = witness.is_none() && now < self.last_start + 7.0;
+        let has_newcomer = now < self.last_start + 7.0;
+        let may_be_unseen = has_newcomer && witness.is_none();
+        // The witness may be that very node, and then it must live to report.
+        if let Some(witness) = witness.filter(|_| has_newcomer) {
+            self.spared = (witness, now + 6.0);
+        }
         let age = if may_be_unseen { 0 } else { world.between(0.0, 6.0) as usize };
         let (what, snapshot) = match witness.filter(|_| world.chance(0.3)) {
             Some(witness) => {
