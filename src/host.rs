@@ -3,7 +3,8 @@
 use crate::os;
 use crate::time::Moment;
 use futures_util::future::BoxFuture;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::cell::RefCell;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use tokio::runtime::Handle;
 use uuid::Uuid;
@@ -47,7 +48,6 @@ impl dyn Host {
 
 pub struct Machine {
     runtime: Handle,
-    random: Mutex<fastrand::Rng>,
 }
 
 /// The thread on which leases are kept. No user code runs there, so none can delay a renewal.
@@ -71,9 +71,7 @@ impl Machine {
     }
 
     pub fn new(runtime: Handle) -> Machine {
-        // Seeded by the kernel: pods that start together must not draw the same owner ids.
-        let (high, low) = Uuid::new_v4().as_u64_pair();
-        Machine { runtime, random: Mutex::new(fastrand::Rng::with_seed(high ^ low)) }
+        Machine { runtime }
     }
 }
 
@@ -83,7 +81,12 @@ impl Host for Machine {
     }
 
     fn random(&self) -> u64 {
-        self.random.lock().unwrap().u64(..)
+        thread_local!(static RANDOM: RefCell<fastrand::Rng> = {
+            // Seeded by the kernel: pods that start together must not draw the same owner ids.
+            let (high, low) = Uuid::new_v4().as_u64_pair();
+            fastrand::Rng::with_seed(high ^ low).into()
+        });
+        RANDOM.with_borrow_mut(|random| random.u64(..))
     }
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {

@@ -33,6 +33,21 @@ pub fn is_ignored(signal: i32) -> bool {
     }
 }
 
+/// For this thread, and those that it starts.
+pub fn set_blocked(signal: i32, is_blocked: bool) {
+    // SAFETY: `sigemptyset` initialises the set, and no old mask is asked for.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, signal);
+        libc::pthread_sigmask(
+            if is_blocked { libc::SIG_BLOCK } else { libc::SIG_UNBLOCK },
+            &set,
+            std::ptr::null_mut(),
+        );
+    }
+}
+
 /// Ends this process as the signal would have with no handler.
 pub fn die_of(signal: i32) {
     // SAFETY: neither call takes a pointer.

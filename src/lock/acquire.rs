@@ -11,6 +11,7 @@ use crate::store::{Lane, StoreError};
 use crate::time::{Moment, Time, format_duration};
 use metrics::{counter, histogram};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::sync::oneshot;
 use uuid::Uuid;
@@ -259,14 +260,11 @@ impl Acquisition {
     }
 
     fn sweep_if_due(&self) {
-        let (session, mut sweep_at) = (&self.client.session, self.client.sweep_at.lock().unwrap());
-        if self.asked_at >= *sweep_at {
-            *sweep_at = self.asked_at + SWEEP_PERIOD;
-            let session = session.clone();
-            self.client
-                .session
-                .host
-                .spawn(Box::pin(async move { drop(sweep::locks(&session).await) }));
+        let (session, sweep_at) = (&self.client.session, &self.client.sweep_at);
+        let next = |due: i64| (self.asked_at.0 >= due).then_some((self.asked_at + SWEEP_PERIOD).0);
+        if sweep_at.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next).is_ok() {
+            let swept = session.clone();
+            session.host.spawn(Box::pin(async move { drop(sweep::locks(&swept).await) }));
         }
     }
 }

@@ -14,9 +14,10 @@ use crate::host::Machine;
 use crate::lease::Session;
 use crate::model::key;
 use crate::store::StoreError;
-use crate::time::Moment;
+
 use hold::{Hold, Holds};
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
 use std::time::Duration;
@@ -49,7 +50,8 @@ struct Client {
     name: String,
     /// How often each name was found held, roughly: counts are halved when there are too many names.
     contention: Mutex<HashMap<String, u64>>,
-    sweep_at: Mutex<Moment>,
+    /// A `Moment`.
+    sweep_at: AtomicI64,
     /// Holds that have no task yet to renew them.
     young: Mutex<VecDeque<Weak<hold::Trust>>>,
 }
@@ -130,7 +132,7 @@ impl Locks {
         // Short-lived clients must sweep too, but not each of them.
         let sweep_at = session.host.now()
             + acquire::SWEEP_PERIOD * u32::from(!session.host.random().is_multiple_of(100));
-        let (name, sweep_at) = (crate::os::process_name(), Mutex::new(sweep_at));
+        let (name, sweep_at) = (crate::os::process_name(), AtomicI64::new(sweep_at.0));
         Ok(Locks(Arc::new(Client {
             session,
             name,

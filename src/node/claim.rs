@@ -173,8 +173,7 @@ impl Scheduler {
         if let (true, Err(refusal)) = (slot.fresh && std::mem::take(&mut slot.contested), next) {
             report::refusal(refusal.as_str());
         }
-        let has_room =
-            self.running < self.workload.max_concurrent.unwrap_or(usize::MAX) || !takes_room(&job);
+        let has_room = self.running < self.max_concurrent || !takes_room(&job);
         match next {
             Ok(_) if must_wait => {
                 self.spawns.hold_back(id, slot);

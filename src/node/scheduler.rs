@@ -52,7 +52,7 @@ pub enum Event {
 
 pub struct Scheduler {
     pub(super) shared: Arc<Shared>,
-    pub(super) workload: Workload,
+    pub(super) max_concurrent: usize,
     pub(super) membership: Membership,
     pub(super) slots: Slots,
     pub(super) burst: Burst,
@@ -97,7 +97,7 @@ impl Scheduler {
         };
         let mut scheduler = Scheduler {
             shared,
-            workload: Workload::default(),
+            max_concurrent: usize::MAX,
             membership: Membership::new(me),
             slots: Slots::default(),
             burst: Burst::default(),
@@ -222,7 +222,7 @@ impl Scheduler {
         }
         let can_claim = standing.is_some() && self.pulse.in_contact;
         if can_claim && is_idle && !self.shared.became_ready.is_cancelled() {
-            tracing::info!(jobs = self.workload.jobs.len(), "ready");
+            tracing::info!(jobs = self.membership.me.jobs, "ready");
             self.shared.became_ready.cancel();
             self.membership.me.is_ready = true;
         }
@@ -307,7 +307,7 @@ impl Scheduler {
         let held = if is_holding { me.longest_lease } else { Duration::ZERO };
         me.longest_lease =
             workload.jobs.iter().map(|job| job.policy.lease).fold(held, Duration::max);
-        self.workload = workload;
+        self.max_concurrent = workload.max_concurrent.unwrap_or(usize::MAX);
         self.slots.refresh_all();
     }
 

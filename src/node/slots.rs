@@ -6,7 +6,7 @@ use crate::lease::Known;
 use crate::model::{JobDef, Key, Record, Scope, key};
 use crate::plan::versions;
 use crate::time::Time;
-use foldhash::HashMap;
+use hashbrown::HashTable;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,7 +48,8 @@ pub struct Slot {
 #[derive(Default)]
 pub struct Slots {
     pub all: Vec<Slot>,
-    by_key: HashMap<Key, SlotId>,
+    /// Keyed by the slots' own keys, which a map would hold a second time.
+    by_key: HashTable<u32>,
     vacant: Vec<SlotId>,
     timers: BTreeMap<Time, Vec<SlotId>>,
     pub due: VecDeque<SlotId>,
@@ -71,34 +72,38 @@ impl Slots {
                 && !slot.starved
                 && !slot.awaits_spawn
                 && slot.holder.is_none();
-            if slot.job.take().is_none() && is_idle && self.by_key.get(&slot.known.key) == Some(&id)
+            if slot.job.take().is_none()
+                && is_idle
+                && let Ok(entry) =
+                    self.by_key.find_entry(hash(&slot.known.key), |&found| found as SlotId == id)
             {
-                self.by_key.remove(&slot.known.key);
+                entry.remove();
                 self.vacant.push(id);
             }
         }
         let more = workload.jobs.len().saturating_sub(self.all.len());
         self.all.reserve(more);
-        self.by_key.reserve(more);
+        self.by_key.reserve(more, |&id| hash(&self.all[id as SlotId].known.key));
         let mut list = 0u64;
         for job in &workload.jobs {
             let key = key::job(&job.name, (job.policy.scope == Scope::Node).then_some(host));
-            let id = self.by_key.get(&key).copied().unwrap_or_else(|| self.add(key));
+            let id = self.find(&key).unwrap_or_else(|| self.add(key));
             let slot = &mut self.all[id];
             (slot.job, slot.able) = (Some(job.clone()), job.obstacle(&workload.labels).is_none());
-            let mut hash = Xxh3::with_seed(job.schedule.fingerprint() ^ u64::from(slot.able));
-            hash.update(&job.delay.as_millis().to_be_bytes());
-            hash.update(slot.known.key.as_bytes());
-            list = list.wrapping_add(hash.digest());
+            let mut digest = Xxh3::with_seed(job.schedule.fingerprint() ^ u64::from(slot.able));
+            digest.update(&job.delay.as_millis().to_be_bytes());
+            digest.update(slot.known.key.as_bytes());
+            list = list.wrapping_add(digest.digest());
         }
         list
     }
 
     fn add(&mut self, key: Key) -> SlotId {
+        let hashed = hash(&key);
         let slot = Slot {
             job: None,
             able: false,
-            known: Known::absent(key.clone()),
+            known: Known::absent(key),
             fresh: false,
             leads: false,
             contested: false,
@@ -118,12 +123,13 @@ impl Slots {
         } else {
             self.all[id] = slot
         }
-        self.by_key.insert(key, id);
+        self.by_key.insert_unique(hashed, id as u32, |&id| hash(&self.all[id as SlotId].known.key));
         id
     }
 
     pub fn find(&self, key: &str) -> Option<SlotId> {
-        self.by_key.get(key).copied()
+        let found = self.by_key.find(hash(key), |&id| *self.all[id as SlotId].known.key == *key);
+        found.map(|&id| id as SlotId)
     }
 
     pub fn enqueue(&mut self, id: SlotId) {
@@ -233,4 +239,8 @@ impl Slots {
             }
         }
     }
+}
+
+fn hash(key: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(key.as_bytes())
 }

@@ -65,6 +65,8 @@ pub fn serve(socket: UnixStream) -> ! {
     }));
     rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC).expect("the socket is open");
     os::become_reaper(NAME);
+    // Only the thread that reaps takes it. Any other would be woken for nothing.
+    os::set_blocked(libc::SIGCHLD, true);
     let (reports, unsent) = mpsc::channel();
     let (spawns, unspawned) = unbounded_channel();
     let shared = Arc::new(Shared {
@@ -154,6 +156,7 @@ impl Shared {
         ];
         let _survived = handled.map(signal);
         let mut child_ended = signal(SignalKind::child()).expect("SIGCHLD can be handled");
+        os::set_blocked(libc::SIGCHLD, false);
         let mut leaders = HashMap::new();
         loop {
             tokio::select! {

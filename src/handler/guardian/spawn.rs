@@ -49,7 +49,7 @@ pub fn start(spawn: Spawn) -> Result<(i32, Option<OwnedFd>), End> {
     let workdir = spawn
         .workdir
         .map(PathBuf::from)
-        .or(home.filter(|home| home.is_dir()))
+        .or_else(|| home.filter(|home| home.is_dir()))
         .unwrap_or("/".into());
 
     let launch = || -> io::Result<(i32, Option<OwnedFd>)> {
